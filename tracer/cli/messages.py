@@ -1,0 +1,18 @@
+"""Our own lines on stderr."""
+
+import contextlib
+import os
+
+from tracer.text import printable
+
+_said: set[str] = set()
+
+
+def say(text: str) -> None:
+    """Print one line, once. A closed terminal is no reason to stop recording."""
+    line = printable(text)
+    if line not in _said:
+        if len(_said) < 10_000:
+            _said.add(line)
+        with contextlib.suppress(OSError):
+            os.write(2, f"kfd-tracer: {line}\n".encode())

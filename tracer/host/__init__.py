@@ -1,0 +1,1 @@
+"""The host: its processes, its memory management and its kernel log."""

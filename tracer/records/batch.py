@@ -1,0 +1,137 @@
+"""The unit that travels through channels and files: records in arrival order, held as columns."""
+
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from itertools import compress
+from typing import Any, TypeVar, overload
+
+from tracer.records.base import Record
+from tracer.records.header import NO_HEADER, End, Header
+from tracer.records.schema import CODES
+from tracer.records.table import Table
+
+R = TypeVar("R", bound=Record)
+
+
+class Batch:
+    """Records from one trace. Iterating builds them; until then they are only columns.
+
+    `header` says where they come from. `end` is set on a trace's last batch. A batch may be
+    empty, and is shared between sinks, so nobody changes one.
+    """
+
+    __slots__ = ("end", "header", "order", "tables")
+
+    def __init__(
+        self, records: Iterable[Record] = (), *, header: Header = NO_HEADER, end: End | None = None
+    ) -> None:
+        groups: dict[type[Record], list[Record]] = {}
+        kinds = []
+        for record in records:
+            groups.setdefault(type(record), []).append(record)
+            kinds.append(type(record))
+        self.tables = {kind: Table.of(kind, group) for kind, group in groups.items()}
+        self.order = bytes(map(CODES.__getitem__, kinds))  # each record's kind
+        self.header = header
+        self.end = end
+
+    @classmethod
+    def from_tables(
+        cls,
+        tables: Iterable[Table],
+        order: bytes | None = None,
+        *,
+        header: Header = NO_HEADER,
+        end: End | None = None,
+    ) -> "Batch":
+        """A batch of one table for each kind. Without `order`, one table follows the other."""
+        batch = cls.__new__(cls)
+        batch.tables = {table.kind: table for table in tables if table.length}
+        if order is None:
+            order = b"".join(bytes([CODES[k]]) * t.length for k, t in batch.tables.items())
+        batch.order, batch.header, batch.end = order, header, end
+        return batch
+
+    @classmethod
+    def join(cls, batches: Sequence["Batch"]) -> "Batch":
+        """Batches of one trace, as one."""
+        if len(batches) == 1:
+            return batches[0]
+        parts: dict[type[Record], list[Table]] = {}
+        for batch in batches:
+            for kind, table in batch.tables.items():
+                parts.setdefault(kind, []).append(table)
+        order = b"".join(batch.order for batch in batches)
+        return batches[-1].with_tables(map(Table.join, parts.values()), order)
+
+    def with_tables(self, tables: Iterable[Table], order: bytes | None = None) -> "Batch":
+        """Other records under the same header and end."""
+        return self.from_tables(tables, order, header=self.header, end=self.end)
+
+    def with_origin(self, header: Header, end: End | None = None) -> "Batch":
+        """The same records under another header and end."""
+        return self.from_tables(self.tables.values(), self.order, header=header, end=end)
+
+    def __len__(self) -> int:
+        return len(self.order)
+
+    def __iter__(self) -> Iterator[Record]:
+        rows = {CODES[kind]: iter(table.records()) for kind, table in self.tables.items()}
+        return map(next, map(rows.__getitem__, self.order))
+
+    def __repr__(self) -> str:
+        counts = ", ".join(f"{table.length} {kind.kind}" for kind, table in self.tables.items())
+        return f"<Batch of {counts or 'nothing'}>"
+
+    @overload
+    def records(self) -> Iterator[Record]: ...
+    @overload
+    def records(self, *kinds: type[R]) -> Iterator[R]: ...
+    def records(self, *kinds: type[Record]) -> Iterator[Any]:
+        """The records of these types, or all of them, in order."""
+        return iter(self.only(kinds) if kinds else self)
+
+    def count(self, kind: type[Record]) -> int:
+        """How many records of this type there are, without building them."""
+        return self.tables[kind].length if kind in self.tables else 0
+
+    def only(self, kinds: Collection[type[Record]]) -> "Batch":
+        unwanted = bytes(CODES[kind] for kind in self.tables if kind not in kinds)
+        if not unwanted:
+            return self
+        tables = [table for kind, table in self.tables.items() if kind in kinds]
+        return self.with_tables(tables, self.order.translate(None, unwanted) if tables else b"")
+
+    def without(self, kinds: Collection[type[Record]]) -> "Batch":
+        return self.only([kind for kind in self.tables if kind not in kinds])
+
+    def where(self, choose: Callable[[Table], bytes | bool]) -> "Batch":
+        """The records that `choose` keeps: of each table all, none, or those marked in a mask."""
+        choices = {kind: choose(table) for kind, table in self.tables.items()}
+        batch = self.without([kind for kind, choice in choices.items() if choice is False])
+        masks = {k: mask for k, mask in choices.items() if isinstance(mask, bytes) and 0 in mask}
+        if not masks:
+            return batch
+        flags = {CODES[k]: iter(masks.get(k, b"\1" * t.length)) for k, t in batch.tables.items()}
+        order = bytes(compress(batch.order, map(next, map(flags.__getitem__, batch.order))))
+        tables = (t.where(masks[k]) if k in masks else t for k, t in batch.tables.items())
+        return batch.with_tables(tables, order)
+
+    def pieces(self, length: int) -> Iterator["Batch"]:
+        """The batch in parts of at most `length` records. Only the last one keeps `end`."""
+        if len(self) <= length:
+            yield self
+            return
+        taken = dict.fromkeys(self.tables, 0)
+        for start in range(0, len(self), length):
+            order = self.order[start : start + length]
+            tables = []
+            for kind, table in self.tables.items():
+                count = order.count(CODES[kind])
+                tables.append(table.slice(taken[kind], taken[kind] + count))
+                taken[kind] += count
+            end = self.end if start + length >= len(self) else None
+            yield self.from_tables(tables, order, header=self.header, end=end)
+
+    def size_bytes(self) -> int:
+        """About how much the columns hold."""
+        return len(self.order) + sum(table.size_bytes() for table in self.tables.values())

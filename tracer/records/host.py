@@ -1,0 +1,94 @@
+"""The host's side: its processes, its memory management and its settings."""
+
+import attrs
+
+from tracer.records.base import I32, U32, U64, Record
+
+
+@attrs.frozen(kw_only=True)
+class Process(Record):
+    """Who a pid is, from this time on. `pid` is the number that the driver's events carry."""
+
+    kind = "process"
+    pid: I32
+    name: str | None = None
+    namespace_pid: I32 | None = None
+    cgroup: str | None = None
+    container: str | None = None
+    job: str | None = None
+    rank: I32 | None = None
+    environment: dict[str, str] | None = None
+
+
+@attrs.frozen(kw_only=True)
+class ProcessExit(Record):
+    """A process was seen to have exited. `exit_status` is known for a launched command."""
+
+    kind = "process_exit"
+    pid: I32
+    exit_status: I32 | None = None
+
+
+@attrs.frozen(kw_only=True)
+class Mapping(Record):
+    """A range of a process's address space. `path` is None for anonymous memory."""
+
+    kind = "mapping"
+    pid: I32
+    address: U64
+    size_bytes: U64
+    offset_bytes: U64 | None = None
+    permissions: str | None = None
+    path: str | None = None
+
+
+@attrs.frozen(kw_only=True)
+class ProcessCounters(Record):
+    """The driver's own running totals for one process on one GPU."""
+
+    kind = "process_counters"
+    pid: I32
+    gpu_id: U32
+    evicted_ms: int | None = None
+    faults: int | None = None
+    pages_in: int | None = None
+    pages_out: int | None = None
+    vram_bytes: int | None = None
+
+
+@attrs.frozen(kw_only=True)
+class HostActivity(Record):
+    """What the host's memory management did in the `interval_ns` before `time_ns`.
+
+    `vmstat` has the increase of each /proc/vmstat counter that rose. The two pressures are how
+    long some, or all, tasks waited for memory.
+    """
+
+    kind = "host_activity"
+    interval_ns: int
+    vmstat: dict[str, int]
+    pressure_some_ns: int | None = None
+    pressure_full_ns: int | None = None
+
+
+@attrs.frozen(kw_only=True)
+class HostSettings(Record):
+    """Sysctls (`kernel.numa_balancing`) and driver parameters (`amdgpu.noretry`), as text."""
+
+    kind = "host_settings"
+    settings: dict[str, str]
+
+
+@attrs.frozen(kw_only=True)
+class KernelLog(Record):
+    """One of amdgpu's lines in the kernel log. `level` is its syslog priority."""
+
+    kind = "kernel_log"
+    level: I32 | None = None
+    text: str
+
+
+KINDS: tuple[type[Record], ...] = (
+    *(Process, ProcessExit, Mapping, ProcessCounters),
+    *(HostActivity, HostSettings, KernelLog),
+)

@@ -1,0 +1,81 @@
+"""The list of record kinds, and each one's fields as columns."""
+
+import functools
+import math
+import types
+import typing
+from typing import Any, Literal
+
+import attrs
+
+from tracer.records import host, kfd, perf, runtime, stream
+from tracer.records.base import Record
+
+KINDS = (*kfd.KINDS, *stream.KINDS, *perf.KINDS, *host.KINDS, *runtime.KINDS)
+BY_NAME = {kind.kind: kind for kind in KINDS}
+# A kind's byte in `Batch.order`. It never leaves the process, so the list may change.
+CODES = {kind: code for code, kind in enumerate(KINDS)}
+
+# For each numpy-style type: the `array` module's code, the width, and the value that means None.
+DTYPES: dict[str, tuple[str, int, Any]] = {
+    "u1": ("B", 1, 2**8 - 1),
+    "i2": ("h", 2, -(2**15)),
+    "i4": ("i", 4, -(2**31)),
+    "u4": ("I", 4, 2**32 - 1),
+    "i8": ("q", 8, -(2**63)),
+    "u8": ("Q", 8, 2**64 - 1),
+    "f8": ("d", 8, math.nan),
+}
+
+Form = Literal["number", "flag", "enum", "text", "object"]
+_PLAIN: dict[Any, tuple[Form, str]] = {
+    int: ("number", "i8"),
+    float: ("number", "f8"),
+    bool: ("flag", "u1"),
+    str: ("text", "u4"),
+}
+
+
+class Field:
+    """How one field is stored. For an object, the numeric attributes mean nothing."""
+
+    __slots__ = ("code", "dtype", "form", "name", "names", "null", "optional", "type", "width")
+
+    def __init__(self, name: str, annotation: Any) -> None:
+        self.name = name
+        self.optional = typing.get_origin(annotation) in (typing.Union, types.UnionType)
+        if self.optional:
+            annotation = typing.get_args(annotation)[0]
+        detail = None
+        if typing.get_origin(annotation) is typing.Annotated:
+            annotation, detail = typing.get_args(annotation)
+        self.type: Any = annotation
+        self.names: tuple[str, ...] = ()
+        self.form, self.dtype = _PLAIN.get(annotation, ("object", "u1"))
+        if isinstance(detail, tuple):
+            self.form, self.dtype, self.names = "enum", "i2", detail
+        elif detail:
+            self.dtype = detail
+        self.code, self.width, self.null = DTYPES[self.dtype]
+
+
+@functools.cache
+def fields(kind: type[Record]) -> dict[str, Field]:
+    """A kind's fields by name, `time_ns` first."""
+    if kind not in CODES:
+        raise TypeError(f"{kind!r} is not one of the record types in tracer.records")
+    found = {field.name: Field(field.name, field.type) for field in attrs.fields(kind)}
+    return {"time_ns": found["time_ns"]} | found
+
+
+def enum_name(names: tuple[str, ...], number: int) -> str:
+    return names[number] if 0 <= number < len(names) else f"unknown_{number}"
+
+
+def enum_number(names: tuple[str, ...], name: str) -> int:
+    if name in names:
+        return names.index(name)
+    number = name.removeprefix("unknown_")
+    if number == name or not number.removeprefix("-").isdecimal():
+        raise ValueError(f"{name!r} is not one of {', '.join(names)} or unknown_N")
+    return int(number)

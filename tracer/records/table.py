@@ -1,0 +1,171 @@
+"""Records of one kind, as columns.
+
+A number, flag or enumeration is `bytes`: a packed array of its field's `dtype`, in which the
+field's `null` stands for None. Text is `Texts`. Anything else is a list.
+"""
+
+from array import array
+from collections import deque
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import chain, compress, repeat
+from operator import attrgetter
+from typing import Any, NamedTuple
+
+from tracer.records.base import Record
+from tracer.records.schema import Field, enum_name, enum_number, fields
+
+
+class Texts(NamedTuple):
+    """A text column: packed 32-bit `codes` into `names`."""
+
+    codes: bytes
+    names: Sequence[str]
+
+
+Column = bytes | Texts | list[Any]
+
+
+def view(field: Field, data: bytes) -> Sequence[Any]:
+    """A packed column's numbers, without a copy."""
+    return memoryview(data).cast(field.code)  # type: ignore[call-overload,no-any-return]
+
+
+def pack(field: Field, values: Sequence[Any]) -> Column:
+    """A column from Python values."""
+    if field.form == "object":
+        return list(values)
+    if field.form == "text":
+        names = [name for name in dict.fromkeys(values) if name is not None]
+        if not all(isinstance(name, str) for name in names):
+            raise TypeError(f"{field.name} must be text")
+        codes = {name: code for code, name in enumerate(names)} | {None: field.null}
+        return Texts(array("I", map(codes.__getitem__, values)).tobytes(), names)
+    if field.form == "enum":
+        values = [None if name is None else enum_number(field.names, name) for name in values]
+    try:
+        return array(field.code, [field.null if v is None else v for v in values]).tobytes()
+    except OverflowError:
+        raise ValueError(f"{field.name} is out of the range of its type, {field.dtype}") from None
+
+
+def unpack(field: Field, column: Column) -> list[Any]:
+    """A column's Python values."""
+    if isinstance(column, list):
+        return column
+    null = field.null
+    if isinstance(column, Texts):
+        return [None if code == null else column.names[code] for code in view(field, column.codes)]
+    numbers = list(view(field, column))
+    if field.dtype == "f8":
+        return [number if number == number else None for number in numbers]
+    if field.form == "number":
+        return [None if n == null else n for n in numbers] if null in numbers else numbers
+    meanings: dict[int, Any] = {
+        n: bool(n) if field.form == "flag" else enum_name(field.names, n) for n in set(numbers)
+    }
+    meanings[null] = None
+    return list(map(meanings.__getitem__, numbers))
+
+
+def _nulls(field: Field, length: int) -> Column:
+    if field.form == "object":
+        return [None] * length
+    data = array(field.code, [field.null]).tobytes() * length
+    return Texts(data, ()) if field.form == "text" else data
+
+
+def _join(field: Field, parts: list[Any]) -> Column:
+    if field.form == "object":
+        return list(chain.from_iterable(parts))
+    if field.form != "text":
+        return b"".join(parts)
+    if all(part.names == parts[0].names for part in parts):
+        return Texts(b"".join(part.codes for part in parts), parts[0].names)
+    return pack(field, [name for part in parts for name in unpack(field, part)])
+
+
+class Table:
+    """`length` records of one kind. Columns that are not given are all None. Never changed."""
+
+    __slots__ = ("columns", "kind", "length")
+
+    def __init__(self, kind: type[Record], length: int, columns: Mapping[str, Column]) -> None:
+        self.kind = kind
+        self.length = length
+        self.columns = {
+            name: columns[name] if name in columns else _nulls(field, length)
+            for name, field in fields(kind).items()
+        }
+
+    @classmethod
+    def of(cls, kind: type[Record], records: Sequence[Record]) -> "Table":
+        columns = {
+            name: pack(field, list(map(attrgetter(name), records)))
+            for name, field in fields(kind).items()
+        }
+        return cls(kind, len(records), columns)
+
+    @classmethod
+    def join(cls, tables: Sequence["Table"]) -> "Table":
+        if len(tables) == 1:
+            return tables[0]
+        kind = tables[0].kind
+        columns = {
+            name: _join(field, [table.columns[name] for table in tables])
+            for name, field in fields(kind).items()
+        }
+        return cls(kind, sum(table.length for table in tables), columns)
+
+    def values(self, name: str) -> list[Any]:
+        """One field of every record, as Python values."""
+        return unpack(fields(self.kind)[name], self.columns[name])
+
+    def numbers(self, name: str) -> Sequence[Any]:
+        """One packed column without a copy. None is still the field's `null`."""
+        column = self.columns[name]
+        assert isinstance(column, bytes)
+        return view(fields(self.kind)[name], column)
+
+    def records(self) -> list[Any]:
+        # Filling the slots column by column is four times as fast as a frozen class's __init__.
+        made = list(map(object.__new__, repeat(self.kind, self.length)))
+        for name in self.columns:
+            deque(map(getattr(self.kind, name).__set__, made, self.values(name)), maxlen=0)
+        return made
+
+    def where(self, mask: bytes) -> "Table":
+        """The records whose byte in `mask` is not zero."""
+
+        def keep(field: Field, column: Column) -> Column:
+            if isinstance(column, bytes):
+                return array(field.code, compress(view(field, column), mask)).tobytes()
+            return pack(field, list(compress(unpack(field, column), mask)))
+
+        columns = {name: keep(f, self.columns[name]) for name, f in fields(self.kind).items()}
+        return Table(self.kind, self.length - mask.count(0), columns)
+
+    def slice(self, start: int, stop: int) -> "Table":
+        def cut(field: Field, column: Column) -> Column:
+            if isinstance(column, bytes):
+                return column[start * field.width : stop * field.width]
+            if isinstance(column, Texts):
+                return pack(
+                    field, unpack(field, Texts(column.codes[start * 4 : stop * 4], column.names))
+                )
+            return column[start:stop]
+
+        columns = {name: cut(f, self.columns[name]) for name, f in fields(self.kind).items()}
+        return Table(self.kind, stop - start, columns)
+
+    def size_bytes(self) -> int:
+        """About how much the columns hold."""
+        return sum(map(_size, self.columns.values()))
+
+
+def _size(column: Column) -> int:
+    if isinstance(column, Texts):
+        return len(column.codes) + sum(map(len, column.names))
+    if isinstance(column, bytes):
+        return len(column)
+    items: Iterable[Any] = filter(None, column)
+    return len(column) + 10 * sum(map(len, items))

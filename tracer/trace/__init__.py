@@ -1,0 +1,1 @@
+"""One nursery: its sources, its channels, its target, and how they start and stop."""

@@ -1,0 +1,167 @@
+"""The bounded channel to each sink or subscriber, and the fan-out that pairs on the way."""
+
+import math
+from collections.abc import Callable
+from typing import Self
+
+import trio
+
+from tracer.kfd.pairing import Pairers
+from tracer.records import Lost
+from tracer.records.batch import Batch
+from tracer.records.header import Header
+
+# What one channel holds before a live source's batches are dropped for that receiver alone.
+MAX_BATCHES = 4096
+MAX_RECORDS = 250_000
+# A source that can wait does so much sooner, which keeps a replay's memory small.
+WAIT_AT_RECORDS = 30_000
+WAIT_AT_BATCHES = 64
+
+
+class Batches:
+    """What a sink iterates over: `async for batch in batches`. It ends when the trace has.
+
+    A sink that falls behind a live source misses batches, and gets a `Lost` record with their
+    count in their place. Cancelling a receive loses nothing.
+    """
+
+    def __init__(
+        self, *, spans: bool = True, select: Callable[[Batch], Batch] | None = None
+    ) -> None:
+        # Unbounded for trio, because the bound that matters counts records.
+        self._send, self._receive = trio.open_memory_channel[Batch](math.inf)
+        self._spans = spans
+        self._select = select
+        self._held_batches = self._held_records = self._missed_records = 0
+        self._missed: dict[Header, tuple[int | None, int, set[str]]] = {}
+        self._room = trio.lowlevel.ParkingLot()
+        self._closed = False
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> Batch:
+        try:
+            return self._taken(await self._receive.receive())
+        except trio.EndOfChannel:
+            raise StopAsyncIteration from None
+
+    def take_nowait(self) -> list[Batch]:
+        """Every batch that is waiting, for a sink that works in bulk."""
+        return [self._taken(self._receive.receive_nowait()) for _ in range(self._held_batches)]
+
+    def _taken(self, batch: Batch) -> Batch:
+        self._held_batches -= 1
+        self._held_records -= len(batch)
+        if not self._held_batches:
+            self._report_missed()
+        self._room.unpark_all()
+        return batch
+
+    def _put(self, batch: Batch) -> None:
+        self._held_batches += 1
+        self._held_records += len(batch)
+        self._send.send_nowait(batch)
+
+    def _offer(self, batch: Batch, *, waited: bool = False) -> None:
+        if self._select and batch:
+            batch = self._select(batch)
+            if not batch and not batch.end:
+                return
+        full = self._held_batches >= MAX_BATCHES or self._held_records + len(batch) > MAX_RECORDS
+        if full and self._held_batches and not waited and not batch.end:
+            self._miss(batch)
+        else:
+            self._report_missed()
+            self._put(batch)
+
+    def _miss(self, batch: Batch) -> None:
+        if not batch:
+            return
+        if batch.header not in self._missed:
+            time_ns = next(iter(next(batch.pieces(1)))).time_ns
+            self._missed[batch.header] = time_ns, 0, set()
+        time_ns, count, kinds = self._missed[batch.header]
+        kinds.update(kind.kind for kind in batch.tables)
+        for lost in batch.records(Lost):  # the gap that it marked must stay marked
+            kinds.update(lost.kinds or ["*"])
+        self._missed[batch.header] = time_ns, count + len(batch), kinds
+        self._missed_records += len(batch)
+
+    def _report_missed(self) -> None:
+        for header, (time_ns, count, kinds) in self._missed.items():
+            named = None if "*" in kinds else tuple(sorted(kinds))
+            lost = Lost(time_ns=time_ns, where="sink", count=count, kinds=named)
+            self._put(Batch([lost], header=header))
+        self._missed.clear()
+
+    def _is_crowded(self) -> bool:
+        return not self._closed and (
+            self._held_records >= WAIT_AT_RECORDS or self._held_batches >= WAIT_AT_BATCHES
+        )
+
+    def _close(self) -> None:
+        self._report_missed()
+        self._closed = True
+        self._send.close()
+        self._room.unpark_all()
+
+
+class Hub:
+    """Sends each batch to every channel. Until `open`, it keeps them for those yet to come."""
+
+    def __init__(self) -> None:
+        self.channels: list[Batches] = []
+        self.opened = trio.Event()
+        self._backlog = Batches(spans=False)
+        self._pairers = Pairers()
+        self._closed = False
+
+    def add(self, channel: Batches) -> Batches:
+        if self._closed:
+            channel._close()
+        else:
+            self.channels.append(channel)
+        return channel
+
+    def remove(self, channel: Batches) -> None:
+        if channel in self.channels:
+            self.channels.remove(channel)
+            channel._close()
+
+    def open(self, first: Batch | None, stamp: Callable[[Batch], Batch]) -> None:
+        """Start delivering: `first`, then what was kept, which only now can have its header."""
+        self.opened.set()
+        self._backlog._close()
+        for batch in [*([] if first is None else [first]), *self._backlog.take_nowait()]:
+            self._deliver(stamp(batch), waited=True)
+
+    def send_nowait(self, batch: Batch) -> None:
+        if self.opened.is_set():
+            self._deliver(batch, waited=False)
+        else:
+            self._backlog._offer(batch)
+
+    async def send(self, batch: Batch) -> None:
+        await self.opened.wait()
+        while crowded := [channel for channel in self.channels if channel._is_crowded()]:
+            await crowded[0]._room.park()
+        self._deliver(batch, waited=True)
+
+    def _deliver(self, batch: Batch, *, waited: bool) -> None:
+        # A file holds only events, so recording alone never pays for pairing.
+        wanted = any(channel._spans for channel in self.channels)
+        paired = self._pairers.feed(batch) if wanted else [batch]
+        for channel in self.channels:
+            for part in paired if channel._spans else [batch]:
+                channel._offer(part, waited=waited)
+
+    def close(self) -> None:
+        for batch in self._pairers.finish():
+            for channel in self.channels:
+                if channel._spans:
+                    channel._offer(batch, waited=True)
+        self._closed = True
+        for channel in list(self.channels):
+            self.remove(channel)

@@ -1,0 +1,122 @@
+"""A source's side of a trace."""
+
+import logging
+import os
+import time
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import attrs
+
+from tracer.clock import now_ns
+from tracer.records import Notice, Record
+from tracer.records.batch import Batch
+from tracer.records.header import NO_HEADER, End, Gpu, Header
+from tracer.text import printable
+from tracer.trace.channels import Hub
+from tracer.trace.target import Target
+from tracer.version import VERSION
+
+LOGGER = logging.getLogger("tracer")
+MAX_NOTICES = 1000
+MAX_HEADER_COMMAND = 64 * 1024
+
+
+def _local_header(target: Target) -> Header:
+    try:
+        boot_id = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+    except OSError:
+        boot_id = None
+    command = None
+    if target.command:
+        command = tuple("\0".join(target.command)[:MAX_HEADER_COMMAND].split("\0"))
+    return Header(
+        trace_id=os.urandom(8).hex(),
+        tracer_version=VERSION,
+        host=os.uname().nodename,
+        kernel=os.uname().release,
+        boot_id=boot_id,
+        page_size=os.sysconf("SC_PAGE_SIZE"),
+        start_ns=now_ns(),
+        start_unix_ns=time.time_ns(),
+        target=target.kind,
+        pid=target.pid,
+        command=command,
+    )
+
+
+class Feed:
+    """What a source is given: `async def source(feed)`.
+
+    A source that has something to open takes trio's `task_status` as a keyword too, and calls
+    `started()` when it is ready; the trace, and a launched command, wait for that. To stop a
+    source, the trace cancels it. A last `send_nowait` in its `finally` still arrives.
+    """
+
+    def __init__(self, hub: Hub, target: Target) -> None:
+        self.target = target
+        # For sources of ours that work together, each under its own name.
+        self.shared: dict[str, Any] = {}
+        self._hub = hub
+        self._header = _local_header(target)
+        self._is_local = False
+        self._notices: list[Notice] = []
+
+    @property
+    def pid(self) -> int | None:
+        """The process that is traced, or None if all are."""
+        return self.target.pid
+
+    def send_nowait(self, records: Iterable[Record]) -> None:
+        """Send records or a `Batch` at once. A sink that is behind is told what it missed."""
+        if (batch := self._batch(records)) is not None:
+            self._hub.send_nowait(self._stamp(batch) if self._hub.opened.is_set() else batch)
+
+    async def send(self, records: Iterable[Record]) -> None:
+        """Send when every sink has room, so that nothing is lost. If cancelled, send nothing."""
+        await self.wait_running()
+        if (batch := self._batch(records)) is not None:
+            await self._hub.send(self._stamp(batch))
+
+    async def wait_running(self) -> None:
+        """Wait until every source and sink has started, and the command too."""
+        await self._hub.opened.wait()
+
+    def notice(self, topic: str, text: str) -> None:
+        """Tell the user, once, what cannot be seen: as a `Notice` record and a logged warning."""
+        if len(self._notices) >= MAX_NOTICES or any(old.text == text for old in self._notices):
+            return
+        notice = Notice(time_ns=now_ns(), topic=topic, text=text)
+        self._notices.append(notice)
+        LOGGER.warning("%s", printable(text))
+        if self._is_local:
+            self.send_nowait([notice])
+
+    def describe(
+        self, *, gpus: Iterable[Gpu] = (), simulated: bool = False, **settings: Any
+    ) -> None:
+        """Add to the header, before `started()`. Settings are values that JSON could hold."""
+        if self._hub.opened.is_set():
+            raise RuntimeError("the header has been sent: call describe() before started()")
+        self._header = attrs.evolve(
+            self._header,
+            gpus=(*self._header.gpus, *gpus),
+            simulated=self._header.simulated or simulated,
+            settings=self._header.settings | settings,
+        )
+
+    def _batch(self, records: Iterable[Record]) -> Batch | None:
+        batch = records if isinstance(records, Batch) else Batch(records)
+        return batch if batch or batch.header is not NO_HEADER else None
+
+    def _stamp(self, batch: Batch) -> Batch:
+        return batch.with_origin(self._header) if batch.header is NO_HEADER else batch
+
+    def _open(self) -> None:
+        if not self._hub.opened.is_set():
+            self._hub.open(Batch(header=self._header) if self._is_local else None, self._stamp)
+
+    def _end(self) -> None:
+        if self._is_local:
+            self._hub.send_nowait(Batch(header=self._header, end=End(time_ns=now_ns())))
