@@ -7,7 +7,11 @@ from tracer.records.base import I32, U32, U64, Record
 
 @attrs.frozen(kw_only=True)
 class Process(Record):
-    """Who a pid is, from this time on. `pid` is the number that the driver's events carry."""
+    """Who a pid is, from this time on. `pid` is the number that the driver's events carry.
+
+    `start_ns` is when it began, to a clock tick, and tells the holders of a reused pid apart.
+    `environment` is what it was started with, and None where that could not be read.
+    """
 
     kind = "process"
     pid: I32
@@ -18,6 +22,7 @@ class Process(Record):
     job: str | None = None
     rank: I32 | None = None
     environment: dict[str, str] | None = None
+    start_ns: int | None = None
 
 
 @attrs.frozen(kw_only=True)
@@ -60,8 +65,8 @@ class ProcessCounters(Record):
 class HostActivity(Record):
     """What the host's memory management did in the `interval_ns` before `time_ns`.
 
-    `vmstat` has the increase of each /proc/vmstat counter that rose. The two pressures are how
-    long some, or all, tasks waited for memory.
+    `vmstat` has the increase of each /proc/vmstat counter about moving or reclaiming memory that
+    rose. The two pressures are how long some, or all, tasks waited for memory.
     """
 
     kind = "host_activity"

@@ -1,0 +1,177 @@
+"""What /proc says about one process: who it is, which job it belongs to, and its mappings."""
+
+import os
+import re
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
+
+from tracer import records
+from tracer.clock import now_ns
+from tracer.host import files
+from tracer.text import decode
+
+KEPT_PREFIXES = ("HSA_", "HIP_", "ROCR_", "GPU_")
+MAX_VARIABLES = 256
+MAX_TEXT = 4096
+
+# In order of preference: under srun, torchrun's ranks are the ones that the job's logs show.
+_RANKS = ("RANK", "OMPI_COMM_WORLD_RANK", "PMIX_RANK", "PMI_RANK", "SLURM_PROCID")
+_JOBS = ("SLURM_JOB_ID", "SLURM_JOBID")
+_SECRET = re.compile(r"(?:^|_)(?:TOKEN|SECRET|PASSWORD|KEY|CREDENTIALS)(?:_|$)")
+_CONTAINER = re.compile(
+    r"(?<![0-9a-f])([0-9a-f]{12})[0-9a-f]{52}(?![0-9a-f])|lxc\.payload\.([^/]+)"
+)
+_SLURM_JOB = re.compile(r"slurm[^\n]*/job_(\d+)")
+_TICK_NS = 10**9 // os.sysconf("SC_CLK_TCK")
+_KERNEL_THREAD = 0x00200000
+_HOST_PID_NAMESPACE = 0xEFFFFFFC  # the kernel's PROC_PID_INIT_INO
+
+
+class Identity(NamedTuple):
+    name: str
+    start_ns: int
+    alive: bool
+
+
+def sees_host_pids() -> bool:
+    """Whether our /proc numbers processes as the host, and so the driver's sysfs, does."""
+    try:
+        return os.stat("/proc/self/ns/pid").st_ino == _HOST_PID_NAMESPACE
+    except OSError:
+        return True
+
+
+def identify(pid: int) -> Identity | None:
+    """None if there is no such user process. Other failures raise OSError. It never blocks."""
+    try:
+        stat = b"".join(files.chunks(f"/proc/{pid}/stat"))
+    except (FileNotFoundError, ProcessLookupError):
+        return None
+    head, _, tail = stat.rpartition(b") ")
+    fields = tail.split()
+    if len(fields) < 20 or int(fields[6]) & _KERNEL_THREAD:
+        return None
+    # A main thread that has ended is a zombie for as long as the other threads run.
+    alive = fields[0] not in b"ZX" or int(fields[17]) > 1
+    return Identity(decode(head.partition(b"(")[2]), int(fields[19]) * _TICK_NS, alive)
+
+
+def is_absent(pid: int) -> bool:
+    """Whether no process has this pid, not even one that /proc hides from us."""
+    try:
+        os.kill(pid, 0)
+    except (OSError, OverflowError) as error:
+        return isinstance(error, ProcessLookupError)
+    return False
+
+
+def _status_number(pid: int, key: bytes) -> int | None:
+    """The last number on a line of the status file, in which the name's newlines are escaped."""
+    found = re.search(rb"\n%s:[^\n]*\t(\d+)\n" % key, files.read(f"/proc/{pid}/status") or b"")
+    return int(found[1]) if found else None
+
+
+def process_of(tid: int) -> int | None:
+    return _status_number(tid, b"Tgid")
+
+
+def namespace_pid(pid: int) -> int | None:
+    """The number that the process itself gets from getpid."""
+    return _status_number(pid, b"NSpid")
+
+
+def has_open(pid: int, path: str) -> bool:
+    folder = f"/proc/{pid}/fd"
+    for fd in files.listing(folder)[:4096]:
+        try:
+            if os.readlink(f"{folder}/{fd}") == path:
+                return True
+        except OSError:
+            continue
+    return False
+
+
+def read_environment(pid: int) -> dict[str, str] | None:
+    """The variables that `describe` uses, or None if the environment is not there to read.
+
+    It is not during an exec, after an exit, for another user, or once setproctitle has written
+    over it. This blocks for as long as the process's address space is locked.
+    """
+    raw = files.read(f"/proc/{pid}/environ") or b""
+    entries = [entry.partition(b"=") for entry in raw.split(b"\0")]
+    pairs = [(decode(name), value) for name, equals, value in entries if equals]
+    if not pairs:
+        return None
+    return {
+        name: decode(value[:MAX_TEXT])
+        for name, value in pairs
+        if name.startswith(KEPT_PREFIXES) or name in _RANKS or name in _JOBS
+    }
+
+
+def parse_cgroup(text: str) -> tuple[str | None, str | None, str | None]:
+    """The cgroup, the container's short id and the Slurm job, from /proc/PID/cgroup."""
+    rows = [line.split(":", 2) for line in text.split("\n")]
+    paths = {row[1]: row[2][:MAX_TEXT] for row in rows if len(row) == 3}
+    # A machine with both hierarchies often leaves every process at the top of the unified one.
+    choices = [paths.get(""), paths.get("memory"), *paths.values()]
+    cgroup = next((path for path in choices if path and path != "/"), "/" if paths else None)
+    containers = _CONTAINER.findall(cgroup or "") or _CONTAINER.findall(text)
+    job = _SLURM_JOB.search(text)
+    return cgroup, "".join(containers[-1]) if containers else None, job[1] if job else None
+
+
+def rank_in(variables: Mapping[str, str]) -> int | None:
+    """The rank that torchrun, MPI or Slurm gave the process with this environment."""
+    ranks = (variables.get(name, "") for name in _RANKS)
+    return next((int(rank) for rank in ranks if re.fullmatch(r"[0-9]{1,9}", rank)), None)
+
+
+def describe(pid: int, identity: Identity, variables: Mapping[str, str] | None) -> records.Process:
+    """Of `variables`, only the GPU runtime's own are kept, and the job's id and rank."""
+    cgroup, container, job = parse_cgroup(decode(files.read(f"/proc/{pid}/cgroup") or b""))
+    given = variables or {}
+    kept = sorted(
+        (_valid(name), _valid(value))
+        for name, value in given.items()
+        if name.startswith(KEPT_PREFIXES) and not _SECRET.search(name)
+    )
+    return records.Process(
+        time_ns=now_ns(),
+        pid=pid,
+        name=identity.name,
+        namespace_pid=namespace_pid(pid),
+        cgroup=cgroup,
+        container=container,
+        job=next((_valid(given[name]) for name in _JOBS if given.get(name)), job),
+        rank=rank_in(given),
+        environment=None if variables is None else dict(kept[:MAX_VARIABLES]),
+        start_ns=identity.start_ns,
+    )
+
+
+def _valid(text: str) -> str:
+    return decode(text[:MAX_TEXT].encode("utf-8", "surrogateescape"))
+
+
+def mapping_lines(pid: int) -> Iterator[bytes]:
+    """The lines of /proc/PID/maps. It raises OSError, and blocks as `read_environment` does."""
+    rest = b""
+    # A page at a time, so that neither the process's lock nor our interpreter's is held for long.
+    for chunk in files.chunks(f"/proc/{pid}/maps", files.PAGE):
+        *lines, rest = (rest + chunk).split(b"\n")
+        yield from lines
+
+
+def parse_mapping(line: bytes, pid: int, time_ns: int) -> records.Mapping:
+    span, permissions, offset, _device, _inode, *path = line.split(None, 5)
+    start, end = (int(address, 16) for address in span.split(b"-"))
+    return records.Mapping(
+        time_ns=time_ns,
+        pid=pid,
+        address=start,
+        size_bytes=end - start,
+        offset_bytes=int(offset, 16),
+        permissions=decode(permissions),
+        path=decode(path[0]) if path else None,
+    )
