@@ -1,0 +1,21 @@
+"""Folds over paired batches: `Analysis` for a report, and `Live` for running totals.
+
+`Live` imports no numpy, so it may run beside a recording. See docs/report.md.
+"""
+
+from typing import TYPE_CHECKING
+
+from tracer import lazy
+
+if TYPE_CHECKING:
+    from tracer.analysis.live import Live, Snapshot
+else:
+    __getattr__ = lazy.exports(
+        __name__,
+        {
+            "Live": "tracer.analysis.live",
+            "Snapshot": "tracer.analysis.live",
+        },
+    )
+
+__all__ = ["Live", "Snapshot"]
