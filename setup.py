@@ -28,7 +28,7 @@ def optional(name, folder):
 
 setup(
     ext_modules=[
-        optional("tracer.kfd._native", "tracer/kfd/native"),
+        optional("tracer.kfd._native", "tracer/kfd/c"),
         # Not a Python module: the ROCm runtime loads it into the traced job.
         optional("tracer.runtime._shim", "tracer/runtime/shim"),
     ],

@@ -28,6 +28,16 @@ def printable(text: str) -> str:
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
 
+def without_secrets(text: str) -> str:
+    """`text` without the user and password of any URL in it, which may themselves hold an @."""
+    return re.sub(r"\S+", _hide_credentials, text) if "@" in text else text
+
+
+def _hide_credentials(word: re.Match[str]) -> str:
+    scheme, _, rest = word[0].partition("://")
+    return f"{scheme}://***{rest[rest.rindex('@') :]}" if "@" in rest else word[0]
+
+
 def _three_digits(value: float) -> str:
     return f"{value:.0f}" if abs(value) >= 100 else f"{value:.3g}"
 

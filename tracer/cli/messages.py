@@ -3,14 +3,14 @@
 import contextlib
 import os
 
-from tracer.text import printable
+from tracer.text import printable, without_secrets
 
 _said: set[str] = set()
 
 
 def say(text: str) -> None:
     """Print one line, once. A closed terminal is no reason to stop recording."""
-    line = printable(text)
+    line = printable(without_secrets(text))
     if line not in _said:
         if len(_said) < 10_000:
             _said.add(line)

@@ -1,7 +1,8 @@
 """Records of one kind, as columns.
 
 A number, flag or enumeration is `bytes`: a packed array of its field's `dtype`, in which the
-field's `null` stands for None. Text is `Texts`. Anything else is a list.
+field's `null` stands for None if the field is optional.
+Text is `Texts`. Anything else is a list.
 """
 
 from array import array
@@ -32,6 +33,8 @@ def view(field: Field, data: bytes) -> Sequence[Any]:
 
 def pack(field: Field, values: Sequence[Any]) -> Column:
     """A column from Python values."""
+    if not field.optional and None in values:
+        raise TypeError(f"{field.name} cannot be None")
     if field.form == "object":
         return list(values)
     if field.form == "text":
@@ -59,11 +62,13 @@ def unpack(field: Field, column: Column) -> list[Any]:
     if field.dtype == "f8":
         return [number if number == number else None for number in numbers]
     if field.form == "number":
-        return [None if n == null else n for n in numbers] if null in numbers else numbers
+        has_nulls = field.optional and null in numbers
+        return [None if n == null else n for n in numbers] if has_nulls else numbers
     meanings: dict[int, Any] = {
         n: bool(n) if field.form == "flag" else enum_name(field.names, n) for n in set(numbers)
     }
-    meanings[null] = None
+    if field.optional:
+        meanings[null] = None
     return list(map(meanings.__getitem__, numbers))
 
 

@@ -13,7 +13,7 @@ from tracer.clock import now_ns
 from tracer.records import Notice, Record
 from tracer.records.batch import Batch
 from tracer.records.header import NO_HEADER, End, Gpu, Header
-from tracer.text import printable
+from tracer.text import printable, without_secrets
 from tracer.trace.channels import Hub
 from tracer.trace.target import Target
 from tracer.version import VERSION
@@ -30,7 +30,8 @@ def _local_header(target: Target) -> Header:
         boot_id = None
     command = None
     if target.command:
-        command = tuple("\0".join(target.command)[:MAX_HEADER_COMMAND].split("\0"))
+        words = "\0".join(map(without_secrets, target.command))
+        command = tuple(words[:MAX_HEADER_COMMAND].split("\0"))
     return Header(
         trace_id=os.urandom(8).hex(),
         tracer_version=VERSION,

@@ -1,0 +1,39 @@
+"""Gathers decoded lines until someone takes them as a batch."""
+
+from collections.abc import Callable
+
+from tracer.kfd import native
+from tracer.kfd.lines import TIMED_CODES, TIMED_COLUMNS, TimedLines
+from tracer.records import Record
+from tracer.records.batch import Batch
+from tracer.records.schema import CODES
+from tracer.records.table import Table
+
+
+class Decoder:
+    """`feed` takes the timed lines, in C where that is built. The rest are given to `add`."""
+
+    def __init__(self, page_size: int, *, prefixed: bool = False) -> None:
+        if not 0 < page_size <= 1 << 30:
+            raise ValueError(f"{page_size} is not a page size")
+        make: Callable[..., TimedLines] = native.MODULE.TimedLines if native.MODULE else TimedLines
+        self._timed = make(page_size, prefixed, TIMED_CODES)
+        self._others: dict[type[Record], list[Record]] = {}
+        self.feed = self._timed.feed
+        self.count = self._timed.count
+        self.latest_ns = self._timed.latest_ns
+
+    def add(self, record: Record) -> None:
+        self._others.setdefault(type(record), []).append(record)
+        self._timed.mark(CODES[type(record)])
+
+    def take(self) -> Batch:
+        order, packed = self._timed.take()
+        tables = [
+            Table(kind, len(columns[0]) // 8, dict(zip(names, columns, strict=True)))
+            for (kind, names), columns in zip(TIMED_COLUMNS.items(), packed, strict=True)
+            if columns
+        ]
+        tables += [Table.of(kind, group) for kind, group in self._others.items()]
+        self._others.clear()
+        return Batch.from_tables(tables, order)

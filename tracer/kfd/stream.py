@@ -1,0 +1,95 @@
+"""What one event descriptor's reads mean: records, and whether its queue may have overflowed."""
+
+from tracer.clock import now_ns
+from tracer.kfd.decoder import Decoder
+from tracer.kfd.device import Lane
+from tracer.kfd.lines import MAX_NAME, decode_rare
+from tracer.records import Dropped, Lost, Unknown
+from tracer.text import decode
+
+SMALL_QUEUE, LARGE_QUEUE = 1024, 8192
+LONGEST_LINE = 96  # the driver's buffer for one
+READ_SIZE = 2 * LARGE_QUEUE  # enough to empty the queue, and so to end on a whole line
+
+
+class Capacity:
+    """The size of the driver's queues. No call reports it, so the small one is assumed at first."""
+
+    def __init__(self, version: tuple[int, int]) -> None:
+        self.size_bytes = LARGE_QUEUE if version >= (1, 18) else SMALL_QUEUE
+
+
+class Stream:
+    def __init__(self, gpu_id: int, lane: Lane, decoder: Decoder, capacity: Capacity) -> None:
+        self.gpu_id, self.lane = gpu_id, lane
+        self._decoder, self._capacity = decoder, capacity
+        self._rest = b""
+
+    def feed_read(self, data: bytes) -> None:
+        """One whole read. The queue only grows between reads, so a short one proves no loss."""
+        if len(data) > SMALL_QUEUE:
+            self._capacity.size_bytes = LARGE_QUEUE
+        size = self._capacity.size_bytes
+        if len(data) <= size - LONGEST_LINE:
+            self.feed(data)
+            return
+        if not self.lane.named:
+            # A line that did not fit is dropped, but a shorter one after it may still get in.
+            longest = max(map(len, data[-4 * LONGEST_LINE :].split(b"\n"))) + 1
+            if 0 < (gap := data.find(b"\n", size - longest) + 1) < len(data):
+                self.feed(data[:gap])
+                self.lost("driver")
+                data = data[gap:]
+        self.feed(data)
+        self.lost("driver")
+
+    def lost(self, where: str, count: int | None = None) -> None:
+        kinds = tuple(kind.kind for kind in self.lane.kinds)
+        self._decoder.add(
+            Lost(time_ns=now_ns(), where=where, count=count, gpu_id=self.gpu_id, kinds=kinds)
+        )
+
+    def feed(self, data: bytes) -> None:
+        if self._rest:
+            data, self._rest = self._rest + data, b""
+        if self.lane.named:
+            offset = self._feed_named(data)
+        else:
+            offset = self._decoder.feed(data, 0)
+            while offset < len(data) and (end := data.find(b"\n", offset)) >= 0:
+                self._add(data[offset:end])
+                offset = self._decoder.feed(data, end + 1)
+        if offset < len(data):
+            self._rest = data[offset:]
+            if len(self._rest) > READ_SIZE:
+                self.finish()
+
+    def finish(self) -> None:
+        if self._rest:
+            self._decoder.add(Unknown(time_ns=now_ns(), text=decode(self._rest)))
+            self._rest = b""
+
+    def _add(self, line: bytes) -> None:
+        time_ns = now_ns()
+        record = decode_rare(line, self.gpu_id, time_ns)
+        if self.lane.named and not self._belongs(line):
+            record = None
+        if record or line:
+            self._decoder.add(record or Unknown(time_ns=time_ns, text=decode(line)))
+
+    def _belongs(self, line: bytes) -> bool:
+        kind = type(decode_rare(line, None, None))
+        return kind in self.lane.kinds or (kind is Dropped and len(line) > MAX_NAME)
+
+    def _feed_named(self, data: bytes) -> int:
+        """A newline in a name splits its line. What cannot be a line of its own is joined back."""
+        *pieces, rest = data.split(b"\n")
+        lines: list[bytes] = []
+        for piece in pieces:
+            if lines and not self._belongs(piece) and self._belongs(lines[-1] + b"\n" + piece):
+                lines[-1] += b"\n" + piece
+            else:
+                lines.append(piece)
+        for line in lines:
+            self._add(line)
+        return len(data) - len(rest)

@@ -1,0 +1,1 @@
+"""Recordings: writing them, and reading them and text logs back. docs/format.md is the format."""
