@@ -346,7 +346,7 @@ def _of_processes(table: Table, pids: dict[int, list[Window]] | None) -> Mask:
     if pids is None or "pid" not in table.columns or table.kind is records.Dropped:
         return np.ones(table.length, np.bool_)
     owners, times = _numbers(table, "pid"), _numbers(table, "time_ns")
-    keep: Mask = owners == fields(table.kind)["pid"].null
+    keep: Mask = np.equal(owners, fields(table.kind)["pid"].null)
     for pid in pids if len(pids) < 8 else pids.keys() & set(np.unique(owners).tolist()):
         for first, last in pids[pid]:
             keep |= (owners == pid) & (times >= first) & (times <= last)

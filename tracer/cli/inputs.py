@@ -8,6 +8,7 @@ def command(**options):
 
 import contextlib
 import datetime
+import functools
 import os
 import re
 import types
@@ -28,6 +29,7 @@ if TYPE_CHECKING:
     from tracer.records.batch import Batch
 
 MAX_WARNINGS = 10
+MAX_TRACES = 100_000  # that are checked for copies
 _EPOCH = datetime.datetime(1970, 1, 1, tzinfo=datetime.UTC)
 
 
@@ -164,6 +166,7 @@ class Inputs:
         self._selector = Selector(selection)
         self._several_traces = len(files) > 1
         self._read_through = self._looked_ahead = False
+        self._repeated: str | None = None
 
     @property
     def complete(self) -> bool:
@@ -193,14 +196,26 @@ class Inputs:
         return self._several_traces
 
     def check_output(self, path: str, *, force: bool) -> None:
-        """Refuse to write over an input, or over anything else without --force."""
+        """Refuse to write over an input, or over anything else without --force. "-" is stdout."""
         from tracer.recording.merge import identity
 
-        if os.path.isfile(path):
-            if identity(path) in map(identity, self.files):
-                raise OutputError(f"{path} is one of the inputs: choose another name")
-            if not force:
+        file = 1 if path == "-" else path
+        if os.path.isfile(file):
+            if identity(file) in self._identities:
+                name = "stdout" if path == "-" else path
+                raise OutputError(f"{name} is one of the inputs: choose another name")
+            if not force and path != "-":
                 raise OutputError(f"{path} exists: choose another name, or add --force")
+
+    @functools.cached_property
+    def _identities(self) -> frozenset[Hashable]:
+        from tracer.recording.merge import identity
+
+        return frozenset(map(identity, self.files))
+
+    def hide_progress(self) -> None:
+        """Call before printing anything while the batches have not all been read."""
+        self._bar.close()
 
     def __iter__(self) -> Iterator["Batch"]:
         self._look_ahead()
@@ -211,6 +226,10 @@ class Inputs:
             say(problem)
         if (more := len(self.problems) - MAX_WARNINGS) > 0:
             say(f"and {plural(more, 'more problem')} in the inputs")
+        if self._repeated:
+            say(
+                f"a trace of {self._repeated} is in the inputs twice, and counts twice: omit a copy"
+            )
         if self.narrowed and not self._selector.matched:
             say("nothing in the inputs matches: widen --since and --until, or check --pid")
 
@@ -236,7 +255,12 @@ class Inputs:
 
         recording, first = self._recording, list[Hashable]()
         batches = recording.batches(spans=spans)
+        ended = set[Hashable]()
         for batch in with_hosts(batches) if len(self.files) > 1 else batches:
+            if batch.end and batch.header.trace_id and len(ended) < MAX_TRACES:
+                if (key := (batch.header.trace_id, batch.end.time_ns)) in ended:
+                    self._repeated = batch.header.host or "an unknown host"
+                ended.add(key)
             first = first or [trace_key(batch.header)]
             self._several_traces |= trace_key(batch.header) != first[0]
             self._bar.show(doing, recording.bytes_read, recording.total_bytes)

@@ -23,7 +23,7 @@ def distinct(paths: Iterable[str]) -> list[str]:
     return list(found.values())
 
 
-def identity(path: str) -> tuple[int, int] | None:
+def identity(path: str | int) -> tuple[int, int] | None:
     """What is equal for two names of one file; "-" is standard input. None if there is none."""
     try:
         status = os.stat(0 if path == "-" else path)

@@ -1,0 +1,1 @@
+"""Perfetto's protobuf trace: `packets` spells it, `tracks` lays it out, `timeline` draws."""

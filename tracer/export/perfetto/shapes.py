@@ -1,0 +1,102 @@
+"""Where each kind of record is drawn, and what it is called."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import attrs
+
+from tracer import records
+from tracer.text import plural
+
+Values = Mapping[str, Any]
+
+
+@attrs.frozen
+class Shape:
+    """Both functions get the record's fields, but for times and `OWN_FIELDS`.
+
+    The row stands under the record's process and GPU, as far as it names them.
+    """
+
+    row: Callable[[Values], str]
+    name: Callable[[Values], str]
+    under_gpu: bool = True
+
+
+# Fields that differ from one record to the next. The rest are spelled once for many records.
+OWN_FIELDS = frozenset(
+    {"address", "ip", "correlation_id", "dispatch_id", "dispatch_ns", "complete_ns"}
+    | {"callchain", "fields"}
+)
+# Spans stand for these, or they describe things and mark no moment. `--kind` still draws them.
+HIDDEN = frozenset(
+    {
+        *(records.MigrateStart, records.MigrateEnd, records.FaultStart, records.FaultEnd),
+        *(records.Mapping, records.TaskName, records.HostSettings, records.Process),
+        *(records.CodeObjectLoad, records.CodeObjectUnload, records.Notice),
+    }
+)
+
+
+def _fixed(text: str) -> Callable[[Values], str]:
+    return lambda values: text
+
+
+def _listed(names: Any) -> str:
+    return ", ".join(map(str, names or ())) or "unknown"
+
+
+def _direction(values: Values) -> str:
+    source, destination = values["src_gpu_id"], values["dst_gpu_id"]
+    if destination == 0:
+        return "to host"
+    if source and destination:
+        return "within GPU" if source == destination else "between GPUs"
+    return "to GPU" if destination else "to unknown"
+
+
+def _lost(values: Values) -> str:
+    count = values["count"]
+    return "possible loss" if count is None else f"lost {plural(count, 'record')}"
+
+
+def _lost_row(values: Values) -> str:
+    return f"Lost on GPU {values['gpu_id']}" if values.get("gpu_id") else "Lost records"
+
+
+def _thread(values: Values) -> str:
+    return f"Thread {values['tid']}"
+
+
+_SHAPES: dict[type[records.Record], Shape] = {
+    records.Stall: Shape(_fixed("Stalls"), lambda v: f"stall: {_listed(v['triggers'])}"),
+    records.PageFault: Shape(_fixed("Page faults"), lambda v: f"fault: {v['access']}"),
+    records.Migration: Shape(
+        _fixed("Migrations"), lambda v: f"migrate {_direction(v)}: {v['trigger']}"
+    ),
+    records.Kernel: Shape(lambda v: f"Queue {v['queue_id']}", lambda v: v["name"] or "kernel"),
+    records.Copy: Shape(_fixed("Copies"), lambda v: f"copy {_direction(v)}"),
+    records.ApiCall: Shape(_thread, lambda v: v["name"] or "call"),
+    records.Sample: Shape(lambda v: f"{_thread(v)} samples", lambda v: v["event"] or "sample"),
+    records.QueueEvict: Shape(_fixed("Evictions"), lambda v: f"evict: {v['trigger']}"),
+    records.QueueRestore: Shape(
+        _fixed("Evictions"), lambda v: "restore put off" if v["rescheduled"] else "restore"
+    ),
+    records.Unmap: Shape(_fixed("Unmaps"), lambda v: f"unmap: {v['trigger']}"),
+    records.VmFault: Shape(_fixed("VM faults"), lambda v: f"VM fault: {v['name']}"),
+    records.Throttle: Shape(_fixed("Throttling"), lambda v: f"throttle: {_listed(v['reasons'])}"),
+    records.ResetStart: Shape(_fixed("Resets"), lambda v: f"reset: {v['cause'] or 'unknown'}"),
+    records.ResetEnd: Shape(_fixed("Resets"), _fixed("reset done")),
+    records.ProcessStart: Shape(_fixed("Processes"), lambda v: f"attach: {v['name']}"),
+    records.ProcessEnd: Shape(_fixed("Processes"), lambda v: f"teardown: {v['name']}"),
+    records.ProcessExit: Shape(_fixed("Exit"), _fixed("exit")),
+    records.KernelLog: Shape(_fixed("Kernel log"), lambda v: v["text"] or "line"),
+    records.Unknown: Shape(_fixed("Undecoded lines"), lambda v: v["text"] or "line"),
+    # Loss stands right under the host, where it shows while the groups are folded.
+    records.Lost: Shape(_lost_row, _lost, under_gpu=False),
+    records.Dropped: Shape(_lost_row, _lost),
+}
+
+
+def shape(kind: type[records.Record]) -> Shape:
+    return _SHAPES.get(kind) or Shape(_fixed(kind.kind), _fixed(kind.kind))
