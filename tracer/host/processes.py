@@ -24,21 +24,12 @@ _CONTAINER = re.compile(
 _SLURM_JOB = re.compile(r"slurm[^\n]*/job_(\d+)")
 _TICK_NS = 10**9 // os.sysconf("SC_CLK_TCK")
 _KERNEL_THREAD = 0x00200000
-_HOST_PID_NAMESPACE = 0xEFFFFFFC  # the kernel's PROC_PID_INIT_INO
 
 
 class Identity(NamedTuple):
     name: str
     start_ns: int
     alive: bool
-
-
-def sees_host_pids() -> bool:
-    """Whether our /proc numbers processes as the host, and so the driver's sysfs, does."""
-    try:
-        return os.stat("/proc/self/ns/pid").st_ino == _HOST_PID_NAMESPACE
-    except OSError:
-        return True
 
 
 def identify(pid: int) -> Identity | None:

@@ -11,6 +11,7 @@ from tracer.clock import now_ns
 from tracer.host import counters, files, processes
 from tracer.host.counters import DriverCounters
 from tracer.host.lineage import is_descendant
+from tracer.host.privileges import in_first_namespace
 from tracer.host.watched import Watched
 from tracer.records import ProcessExit, Record, TaskName
 
@@ -24,7 +25,7 @@ class Roster:
         self.living: dict[int, Watched] = {}  # by the pid that records carry
         self.leavers: list[Watched] = []  # gone, and not yet taken by the caller
         self.is_full = False
-        self.sees_host_pids = processes.sees_host_pids()
+        self.sees_host_pids = in_first_namespace("pid")
         self.has_counters = os.path.isdir(counters.KFD_PROC)
         self._target_pid = target
         self._by_local: dict[int, Watched] = {}

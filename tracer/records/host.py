@@ -36,7 +36,10 @@ class ProcessExit(Record):
 
 @attrs.frozen(kw_only=True)
 class Mapping(Record):
-    """A range of a process's address space. `path` is None for anonymous memory."""
+    """A range of a process's address space. `path` is None for anonymous memory.
+
+    `build_id` is the mapped file's ELF build id in hex, where perf reported it.
+    """
 
     kind = "mapping"
     pid: I32
@@ -45,6 +48,7 @@ class Mapping(Record):
     offset_bytes: U64 | None = None
     permissions: str | None = None
     path: str | None = None
+    build_id: str | None = None
 
 
 @attrs.frozen(kw_only=True)
