@@ -1,0 +1,47 @@
+"""What follows from a GPU's architecture, where sysfs does not say."""
+
+import re
+
+from tracer.records.header import Gpu
+
+_MI300A = 0x74A0  # its architecture, gfx942, is also that of the discrete MI300X
+_APUS = frozenset(
+    f"gfx{number}"
+    for number in [
+        "801",
+        "810",
+        "902",
+        "909",
+        "90c",
+        "1013",
+        "1033",
+        "1035",
+        "1036",
+        "1103",
+        "1150",
+        "1151",
+        "1152",
+        "1153",
+    ]
+)
+
+
+def is_mi300a(gpu: Gpu) -> bool:
+    return gpu.device_id == _MI300A
+
+
+def is_apu(gpu: Gpu) -> bool:
+    """Whether it is known to share the host's memory, so that nothing migrates."""
+    return bool(gpu.is_apu) or is_mi300a(gpu) or gpu.architecture in _APUS
+
+
+def has_xnack(gpu: Gpu) -> bool | None:
+    """Whether the driver can retry its faults. None for an architecture that we do not know."""
+    if re.fullmatch(r"gfx9..", gpu.architecture or ""):
+        return True
+    return False if re.fullmatch(r"gfx([678].|1[01].|120).", gpu.architecture or "") else None
+
+
+def chooses_xnack(gpu: Gpu) -> bool:
+    """Whether each process may choose. On other GPUs, `amdgpu.noretry` decides for all."""
+    return bool(re.fullmatch(r"gfx9(0a|[45].)", gpu.architecture or ""))
