@@ -1,9 +1,61 @@
+"""-e and --sample: perf's counters and samples beside the driver's events."""
+
 from typing import Any
 
-from tracer.cli.plan import Plan
+import click
 
-OPTIONS: list[Any] = []
+from tracer.cli.plan import Plan
+from tracer.cli.values import DURATION
+
+OPTIONS: list[Any] = [
+    click.option(
+        "-e",
+        "--counter",
+        "counters",
+        metavar="COUNTER",
+        multiple=True,
+        help="Count an event, named as in perf: page-faults, cycles:u, amd_iommu/mem_trans_total/. "
+        "Without this, record counts task-clock, page-faults and context-switches.",
+    ),
+    click.option(
+        "--counter-interval",
+        type=DURATION,
+        default="1s",
+        show_default=True,
+        help="How often to read the counters.",
+    ),
+    click.option("--no-counters", is_flag=True, help="Leave out the default counters."),
+    click.option(
+        "--sample",
+        "samples",
+        metavar="EVENT[/PERIOD]",
+        multiple=True,
+        help="Record where and when an event happens: page-faults/1, cpu-clock/99Hz, "
+        "amdgpu:amdgpu_bo_move.",
+    ),
+    click.option("--callchain", is_flag=True, help="Add the call chain to each sample."),
+]
 
 
 def configure(plan: Plan, options: dict[str, Any]) -> None:
-    pass
+    counters, samples = options.get("counters"), options.get("samples")
+    if options.get("callchain") and not samples:
+        raise click.UsageError("--callchain needs --sample, as in --sample page-faults/1")
+    if counters and options.get("no_counters"):
+        raise click.UsageError("give only one of -e and --no-counters")
+    if plan.target == "from":
+        if counters or samples:
+            raise click.UsageError("-e and --sample watch this machine, so --from cannot have them")
+        return
+    from tracer import sources
+
+    context = click.get_current_context(silent=True)
+    by_default = context and context.info_name == "record" and not options.get("no_counters")
+    try:
+        if counters or by_default:
+            interval = options.get("counter_interval", 10**9) / 1e9
+            plan.sources.append(sources.Counters(counters or None, interval=interval))
+        if samples:
+            plan.sources.append(sources.Samples(samples, callchain=bool(options.get("callchain"))))
+    except ValueError as error:
+        raise click.UsageError(str(error)) from error
