@@ -5,25 +5,7 @@ import re
 from tracer.records.header import Gpu
 
 _MI300A = 0x74A0  # its architecture, gfx942, is also that of the discrete MI300X
-_APUS = frozenset(
-    f"gfx{number}"
-    for number in [
-        "801",
-        "810",
-        "902",
-        "909",
-        "90c",
-        "1013",
-        "1033",
-        "1035",
-        "1036",
-        "1103",
-        "1150",
-        "1151",
-        "1152",
-        "1153",
-    ]
-)
+_APUS = re.compile(r"gfx(801|810|90[29c]|1013|103[356]|1103|115[0-3])")
 
 
 def is_mi300a(gpu: Gpu) -> bool:
@@ -32,7 +14,7 @@ def is_mi300a(gpu: Gpu) -> bool:
 
 def is_apu(gpu: Gpu) -> bool:
     """Whether it is known to share the host's memory, so that nothing migrates."""
-    return bool(gpu.is_apu) or is_mi300a(gpu) or gpu.architecture in _APUS
+    return bool(gpu.is_apu or is_mi300a(gpu) or _APUS.fullmatch(gpu.architecture or ""))
 
 
 def has_xnack(gpu: Gpu) -> bool | None:
