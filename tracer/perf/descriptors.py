@@ -44,6 +44,15 @@ def _threads(pid: int) -> set[int]:
         return {pid}  # opening it will say what is wrong
 
 
+def raise_file_limit(scope: Scope) -> bool:
+    """Take what the hard limit allows, unless we are the job, which must see no change."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if soft == hard or scope.pid == os.getpid():
+        return False
+    resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
+    return True
+
+
 def _has_user_part(event: Event) -> bool:
     """Whether it means anything without kernel mode. The others would count 0, with no error."""
     is_generic = event.type in (events.SOFTWARE, events.HARDWARE, events.CACHE, events.RAW)
@@ -153,20 +162,12 @@ class Descriptors:
                 )
                 self.user_only.append(event.name)
             except OSError as error:
-                if error.errno != errno.EMFILE or not self._raise_file_limit():
+                if error.errno != errno.EMFILE or not raise_file_limit(self._scope):
                     raise
 
-    def _raise_file_limit(self) -> bool:
-        """Take what the hard limit allows, unless we are the job, which must see no change."""
-        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-        if soft == hard or self._scope.pid == os.getpid():
-            return False
-        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
-        return True
-
-    def enable(self) -> None:
+    def enable(self, only: Sequence[Opened] | None = None) -> None:
         """Start what does not wait for an exec. If one fails, none is left running."""
-        for opened in self.opened:
+        for opened in only or self.opened:
             try:
                 for fd in opened.fds if opened.leads and not opened.waits_for_exec else ():
                     syscall.control(fd, syscall.ENABLE)

@@ -161,7 +161,9 @@ class Pmu:
 
     def _expand(self, terms: Terms) -> tuple[Terms, str | None]:
         """The terms with the event that they name, if any, replaced by its own; and that event."""
-        given, own, event = [], [], None
+        given: Terms = []
+        own: Terms = []
+        event = None
         for term, text in terms:
             word = text if term == "event" else term if text is None else None
             if word and word not in self.terms and (found := self.named(word)):

@@ -13,6 +13,10 @@ from tracer.perf.events import Event
 from tracer.text import printable
 
 SYSCTLS = Path("/proc/sys/kernel")
+NO_MEMORY = (
+    "too little memory may be locked; raise ulimit -l or kernel.perf_event_mlock_kb, "
+    "or sample fewer events"
+)
 
 
 def sysctl(name: str) -> int | None:

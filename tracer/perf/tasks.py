@@ -1,0 +1,64 @@
+"""What the rings do not tell: the names and mappings that were there first, and a fork's name."""
+
+import contextlib
+from collections.abc import Iterable, Iterator
+from itertools import islice
+
+from tracer.clock import now_ns
+from tracer.host import files, processes
+from tracer.perf.decoder import Fork
+from tracer.records import Record, TaskName
+from tracer.text import decode
+
+MAX_NAMES = 100_000
+MAX_EXISTING = 200_000
+
+
+def _name(pid: int, tid: int) -> str | None:
+    raw = files.read_value(f"/proc/{pid}/task/{tid}/comm")
+    return None if raw is None else decode(raw.removesuffix(b"\n"))
+
+
+def _describe(pid: int) -> Iterator[Record]:
+    time_ns = now_ns()
+    for tid in map(int, files.listing(f"/proc/{pid}/task")):
+        if (name := _name(pid, tid)) is not None:
+            yield TaskName(time_ns=time_ns, pid=pid, tid=tid, name=name, cause="existing")
+    with contextlib.suppress(OSError):  # it has exited, or is another user's
+        for line in processes.mapping_lines(pid):
+            yield processes.parse_mapping(line, pid, time_ns)
+
+
+def existing(pid: int | None) -> list[Record]:
+    """At most MAX_EXISTING names and mappings, of one process or all. It waits for their locks."""
+    pids = [pid] if pid else [int(name) for name in files.listing("/proc") if name.isdecimal()]
+    return list(islice((record for each in pids for record in _describe(each)), MAX_EXISTING))
+
+
+class Names:
+    """The latest name of each thread. The oldest are forgotten, and then read from /proc."""
+
+    def __init__(self) -> None:
+        self._names: dict[int, str] = {}
+
+    def follow(self, changes: Iterable[Record | Fork]) -> Iterator[Record]:
+        """The records in time order, with each fork as a `TaskName`."""
+        for change in sorted(changes, key=lambda change: change.time_ns or 0):
+            record = self._named(change) if isinstance(change, Fork) else change
+            if isinstance(record, TaskName):
+                self._names.pop(record.tid, None)
+                self._names[record.tid] = record.name
+                if len(self._names) > MAX_NAMES:
+                    self._names = dict(islice(self._names.items(), MAX_NAMES // 2, None))
+            yield record
+
+    def _named(self, fork: Fork) -> TaskName:
+        name = self._names.get(fork.parent_tid) or _name(fork.pid, fork.tid) or ""
+        return TaskName(
+            time_ns=fork.time_ns,
+            pid=fork.pid,
+            tid=fork.tid,
+            name=name,
+            cause="fork",
+            parent_pid=fork.parent_pid,
+        )
