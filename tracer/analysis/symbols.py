@@ -53,6 +53,7 @@ class Symbols:
         self.notes: list[str] = []
         self._header = NO_HEADER
         self._kept = 0
+        self._blind_from = math.inf
         self._mappings: dict[int, list[Mapping]] = {}
         # When each pid got a new address space: a copy of a parent's, or an empty one.
         self._beginnings: dict[int, list[tuple[int, int | None]]] = {}
@@ -62,25 +63,23 @@ class Symbols:
         if len(self.notes) < MAX_NOTES and printable(text) not in self.notes:
             self.notes.append(printable(text))
 
-    def _has_room(self) -> bool:
+    def _has_room(self, time_ns: int | None) -> bool:
         self._kept += 1
-        if self._kept == MAX_RECORDS + 1:
-            self._note(
-                f"only the first {MAX_RECORDS:,} code mappings and processes were kept, so later "
-                "instructions have no names: record a shorter time, or one process"
-            )
-        return self._kept <= MAX_RECORDS
+        if self._kept <= MAX_RECORDS:
+            return True
+        self._blind_from = min(self._blind_from, time_ns or 0)
+        return False
 
     def feed(self, batch: Batch) -> None:
         self._header = batch.header
         if Mapping not in batch.tables and TaskName not in batch.tables:
             return
         for mapping in batch.records(Mapping):
-            if "x" in (mapping.permissions or "x") and self._has_room():
+            if "x" in (mapping.permissions or "x") and self._has_room(mapping.time_ns):
                 self._mappings.setdefault(mapping.pid, []).append(mapping)
         for task in batch.records(TaskName):
             is_new = task.cause == "exec" or (task.cause == "fork" and task.pid == task.tid)
-            if is_new and task.time_ns is not None and self._has_room():
+            if is_new and task.time_ns is not None and self._has_room(task.time_ns):
                 self._beginnings.setdefault(task.pid, []).append((task.time_ns, task.parent_pid))
 
     def _mapping(self, pid: int, ip: int, until: float) -> Mapping | None:
@@ -108,10 +107,14 @@ class Symbols:
         if ip >= _KERNEL:
             return Location(path="[kernel]")
         until = math.inf if time_ns is None else time_ns
+        if self._kept > MAX_RECORDS and until >= self._blind_from:
+            self._note(
+                f"only the first {MAX_RECORDS:,} code mappings and processes were kept, so later "
+                "instructions have no names: record a shorter time, or one process"
+            )
+            return None
         if not (mapping := self._mapping(pid, ip, until)):
-            if self._kept > MAX_RECORDS or not self._mappings:
-                return None
-            self._note(f"some instructions of process {pid} are in no recorded mapping")
+            self._note("some instructions are in no recorded mapping, so they have no names")
             return None
         if not mapping.path or not mapping.path.startswith("/") or mapping.offset_bytes is None:
             return Location(path=mapping.path)

@@ -20,12 +20,12 @@ _SIDES = {"H": syscall.EXCLUDE_HOST, "G": syscall.EXCLUDE_GUEST}
 _SWITCHES = {"D": syscall.PINNED, "e": syscall.EXCLUSIVE, "I": syscall.EXCLUDE_IDLE}
 _MODIFIERS = "ukhGHIDep"
 
-_RATE = r"(?:/(?P<rate>[0-9]{1,19})(?P<hz>[Hh][Zz])?)?"
+_RATE = r"(?:(?:/|(?<=/))(?P<rate>[0-9]{1,19})(?P<hz>[Hh][Zz])?)?"
 # Slashes hold terms unless a number follows the first: that is a period, as in page-faults/1.
 _EVENT = re.compile(
     r"\s*(?P<name>(?P<word>[\w.*?-]+(?::[\w.*?-]+)?)"
     r"(?:/(?![0-9]+(?:[Hh][Zz])?\s*(?:[,}]|$))(?P<terms>(?:'[^']*'|[^/{}'])*+)/)?"
-    rf"(?::?(?P<modifiers>[A-Za-z]+))?){_RATE}(?P<count>(?<=/)[0-9]{{1,19}})?\s*",
+    rf"(?::?(?P<modifiers>[A-Za-z]+))?){_RATE}\s*",
     re.ASCII,
 )
 _GROUP_START = re.compile(r"\s*\w*\{", re.ASCII)
@@ -41,7 +41,7 @@ def parse(names: str | Iterable[str], *, sampling: bool = False) -> list[Group]:
             raise TypeError(f"an event's name is text such as 'page-faults', not {text!r}")
         if len(text) > MAX_NAME_LENGTH:
             raise ValueError(f"a list of events may have at most {MAX_NAME_LENGTH:,} characters")
-        for group in _parse_list(text):
+        for group in _parse_list(" ".join(text.split())):
             groups[group] = None
             count = _checked_count(count + len(group))
     if not groups:
@@ -66,6 +66,10 @@ def _malformed(text: str, at: int) -> ValueError:
 
 
 def _parse_list(text: str) -> Iterator[Group]:
+    if not text.isprintable():
+        raise _malformed(
+            text, next(at for at, letter in enumerate(text) if not letter.isprintable())
+        )
     at = 0
     while True:
         if start := _GROUP_START.match(text, at):
@@ -129,7 +133,7 @@ def _parse_event(text: str, at: int, shared: str = "") -> tuple[list[Event], int
         separator = "" if event.name.endswith("/") or not modifiers + shared else ":"
         name = ours.get("name") or event.name + separator + modifiers + shared
         event = _with_modifiers(event._replace(name=name), modifiers + shared)
-        event = _with_rate(event, found["rate"] or found["count"], found["hz"])
+        event = _with_rate(event, found["rate"], found["hz"])
         event = _with_rate(_with_rate(event, ours.get("period"), None), ours.get("freq"), "Hz")
         resolved.append(event)
     return resolved, found.end()
@@ -142,13 +146,12 @@ def _plain(word: str) -> Event | None:
 
 
 def _resolve(word: str, terms: pmus.Terms | None) -> list[Event]:
-    if plain := _plain(word):
-        if terms:
-            raise ValueError(f"{word} takes the terms name, period and freq, not {terms[0][0]!r}")
+    plain = _plain(word)
+    if terms and (plain or ":" in word):
+        raise ValueError(f"{word} takes the terms name, period and freq, not {terms[0][0]!r}")
+    if plain:
         return [plain]
     if ":" in word:
-        if terms:
-            raise ValueError(f"{word} takes the terms name, period and freq, not {terms[0][0]!r}")
         from tracer.perf import tracepoints
 
         return tracepoints.find(word)
