@@ -94,7 +94,7 @@ def test_settings(tmp_path):
 
 def test_only_amdgpus_lines_are_kept_from_the_log():
     lines = [
-        b"3,7,5000000,-;amdgpu 0000:03:00.0: amdgpu: task caf\\xc3\\xa9\\x1b\\xff\n SUBSYSTEM=pci\n",
+        b"3,7,5000000,-;amdgpu 0000:03:00.0: amdgpu: task caf\\xc3\\xa9\\x1b\\xff\n DEVICE=pci\n",
         b"6,8,5000001,-;usb 1-1: new device\n DRIVER=amdgpu\n",
         b"12,9,5500000,c;kfd kfd: added device\n",
         b"no line at all",

@@ -98,11 +98,8 @@ async def test_a_gpu_process_is_found_counted_and_seen_to_exit(kfd_proc):
 
 async def test_a_target_brings_its_children_and_no_stranger(kfd_proc):
     with puppet() as job, puppet() as stranger:
-        child = int(
-            job.do(
-                "r, w = os.pipe(); answer = os.fork() or os._exit(os.close(w) or len(os.read(r, 1)))"
-            )
-        )
+        job.do("import subprocess; cat = subprocess.Popen('cat', stdin=subprocess.PIPE)")
+        child = int(job.do("answer = cat.pid"))
         for pid in child, stranger.pid:
             write_counters(kfd_proc, pid, 7)
         async with watching(pid=job.pid) as seen:

@@ -1,4 +1,4 @@
-"""For tests of the context: jobs that obey, a driver's sysfs made of plain files, and a collector."""
+"""For tests of the context: jobs that obey, sysfs made of plain files, and a collector."""
 
 import contextlib
 import os

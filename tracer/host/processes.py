@@ -8,6 +8,7 @@ from typing import NamedTuple
 from tracer import records
 from tracer.clock import now_ns
 from tracer.host import files
+from tracer.host.lineage import is_descendant
 from tracer.text import decode
 
 KEPT_PREFIXES = ("HSA_", "HIP_", "ROCR_", "GPU_")
@@ -80,6 +81,11 @@ def has_open(pid: int, path: str) -> bool:
         except OSError:
             continue
     return False
+
+
+def has_gpu_children(pid: int) -> bool:
+    others = (int(name) for name in files.listing("/proc") if name.isdecimal() and name != str(pid))
+    return any(is_descendant(other, pid) and has_open(other, "/dev/kfd") for other in others)
 
 
 def read_environment(pid: int) -> dict[str, str] | None:

@@ -6,6 +6,7 @@ undescribed: a wrong name is worse than none.
 """
 
 import os
+from collections.abc import Callable
 
 from tracer.clock import now_ns
 from tracer.host import counters, files, processes
@@ -102,10 +103,15 @@ class Roster:
         self._settle(number)
         return [ProcessExit(time_ns=now_ns(), pid=number)]
 
-    def alias_target(self, number: int) -> None:
-        """Take it as known that events call the target by this number."""
+    def alias_target(self, number: int, is_sure: Callable[[], bool]) -> None:
+        """In a container, learn the target's pid on the host from an event, if it is its own."""
         target = self.target
-        if target and target.gone_ns is None and target.pid == target.local != number:
+        if not target or self.living.get(target.pid) is not target or target.pid != target.local:
+            return
+        if number == target.pid or processes.has_open(number, "/dev/kfd"):
+            return  # this driver uses our numbers
+        is_no_thread = number in self._listed or not self.has_counters or not target.check()
+        if is_no_thread and is_sure():
             self._attach(self._renumber(target, number), number)
 
     def _renumber(self, watched: Watched, number: int) -> Watched:

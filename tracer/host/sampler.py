@@ -104,12 +104,15 @@ class Sampler:
     def _resolve(self, seen: set[int]) -> list[Record]:
         news: list[Record] = []
         for number in sorted(seen - {0}):
-            if not self.roster.sees_host_pids and self.sees_target_only():
-                self.roster.alias_target(number)
+            if not self.roster.sees_host_pids:
+                self.roster.alias_target(number, self.sees_target_only)
             watched, shown = self.roster.resolve(number)
             news += shown
             if watched:
                 self.inspector.had_event(watched)
+            watched = watched or self.roster.target
+            if watched and watched.description and watched.description.pid != watched.pid:
+                self._outlet.announce(watched, watched.description)
         return news
 
     def _read(self, now: float, last: bool) -> list[Record]:

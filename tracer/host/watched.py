@@ -88,7 +88,7 @@ class Watched:
     def announce(self, description: Process) -> list[Record]:
         """The description under the pid that records carry, unless it was given already."""
         old = self.description
-        time_ns = now_ns() if old else self.found_ns
+        time_ns = now_ns() if old and old.pid == self.pid else self.found_ns
         new = attrs.evolve(description, pid=self.pid, time_ns=time_ns)
         if old and attrs.evolve(old, time_ns=time_ns) == new:
             return []

@@ -10,6 +10,7 @@ import attrs
 import trio
 
 from tracer.errors import UnavailableError
+from tracer.host import processes
 from tracer.host.outlet import Outlet
 from tracer.host.sampler import Sampler
 from tracer.records import Record
@@ -97,7 +98,12 @@ class _Run:
             self._feed.send_nowait(watched.announce(attrs.evolve(watched.outline(), name=name)))
 
     def _sees_target_only(self) -> bool:
-        return getattr(self._feed.shared.get("kfd"), "coverage", None) == "process"
+        """With a runtime's shim in the job, its children's events arrive too."""
+        coverage = getattr(self._feed.shared.get("kfd"), "coverage", None)
+        if coverage != "process" or self._feed.pid is None:
+            return False
+        has_shim = "HSA_TOOLS_LIB" in self._feed.target.environment
+        return not has_shim or not processes.has_gpu_children(self._feed.pid)
 
     def _start(self) -> None:
         for name, work in (
