@@ -4,12 +4,16 @@ import contextlib
 import os
 from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
 from contextvars import ContextVar
+from typing import TYPE_CHECKING, Any
 
 import trio
 
 from tracer import sources as our_sources
 from tracer.trace.nursery import Sink, Source, Trace, sole_error
 from tracer.trace.target import open_target
+
+if TYPE_CHECKING:
+    from tracer.trace.bridge import Bridge
 
 # How long the first batches are kept for a subscriber that is about to come.
 PATIENCE = ContextVar("PATIENCE", default=0.0)
@@ -37,7 +41,9 @@ async def open_trace(
     A source or sink that fails leaves the others, and the command, running. Its error is raised
     on leaving: as itself, or in an ExceptionGroup if there were several.
     """
-    chosen = [our_sources.Kfd(), our_sources.Host()] if sources is None else list(sources)
+    chosen: list[Source] = (
+        [our_sources.Kfd(), our_sources.Host()] if sources is None else [*sources]
+    )
     if not chosen:
         raise ValueError("a trace needs at least one source")
     failure = None
@@ -59,3 +65,14 @@ async def open_trace(
             await target.wait()
     if trace._errors:
         raise sole_error(BaseExceptionGroup("several sources or sinks failed", trace._errors))
+
+
+def on_thread(**arguments: Any) -> "Bridge":
+    """`open_trace`, ready to start on a thread of its own."""
+    from tracer.trace.bridge import Bridge
+
+    def opener() -> contextlib.AbstractAsyncContextManager[Trace]:
+        PATIENCE.set(0.25)
+        return open_trace(**arguments)
+
+    return Bridge(opener)

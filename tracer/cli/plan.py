@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
 if TYPE_CHECKING:
     from tracer.records import Record
-    from tracer.trace.nursery import Sink, Source
+    from tracer.trace.nursery import Sink, Source, Trace
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -25,6 +25,10 @@ class Plan:
         self.kfd_kinds: Sequence[type[Record]] | None = None
         # The recording that is written, if it is one file.
         self.recording: str | None = None
+        self.strict = False
+        # Set by running it: the trace, once it has started, and whether a source or sink failed.
+        self.trace: Trace | None = None
+        self.failed = False
 
 
 def with_options(*groups: ModuleType) -> Callable[[F], F]:

@@ -2,7 +2,8 @@
 
 The driver gives an unprivileged descriptor only the events of the pid that opened it, and exec
 keeps the pid. So this process opens the descriptors, hands them to the tracer, and then execs.
-Each request is a length and a marshalled tuple; each answer is an errno, with any descriptors.
+A request is a length and a marshalled tuple. A reply is an errno and the eight bytes that the last
+ioctl gave, with any descriptors.
 """
 
 import errno
@@ -49,15 +50,15 @@ def main(channel: int) -> None:
     while True:
         verb, *details = marshal.loads(_read(channel, int.from_bytes(_read(channel, 4), "little")))
         fds: list[int] = []
-        failure = 0
+        failure, answer = 0, bytes(8)
         try:
-            if verb == "open":
+            if verb == "ioctl":
                 path, request, argument, count = details
                 if device < 0:
                     device = os.open(path, os.O_RDWR | os.O_CLOEXEC)
-                for _ in range(count):
+                for _ in range(count or 1):
                     answer = fcntl.ioctl(device, request, struct.pack("II", argument, 0))
-                    fds.append(struct.unpack("II", answer)[1])
+                    fds += struct.unpack("II", answer)[1:] if count else ()
             elif verb == "exec":
                 for number in details[2]:
                     _signal.signal(number, _signal.SIG_IGN)
@@ -65,7 +66,8 @@ def main(channel: int) -> None:
         except OSError as error:
             failure = error.errno or errno.EIO
         rights = (_socket.SOL_SOCKET, _socket.SCM_RIGHTS, struct.pack(f"{len(fds)}i", *fds))
-        tracer.sendmsg([failure.to_bytes(4, "little")], [rights] if fds and not failure else [])
+        reply = failure.to_bytes(4, "little") + answer
+        tracer.sendmsg([reply], [rights] if fds and not failure else [])
         for fd in fds:
             os.close(fd)
 

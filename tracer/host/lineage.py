@@ -1,6 +1,7 @@
 """Which pids belong to a job: the process, its threads, and all that they start."""
 
 import contextlib
+import os
 import socket
 import struct
 
@@ -36,6 +37,44 @@ def is_descendant(pid: int, ancestor: int) -> bool | None:
     return parents is not None
 
 
+def _tree(root: int) -> list[int]:
+    """The threads of a process and of those below it now."""
+    tasks, processes = list[int](), [root]
+    while processes and len(tasks) < MAX_KNOWN // 2:
+        process = processes.pop()
+        with contextlib.suppress(OSError):
+            for task in os.listdir(f"/proc/{process}/task"):
+                tasks.append(int(task))
+                with open(f"/proc/{process}/task/{task}/children", "rb") as children:
+                    processes += map(int, children.read().split())
+    return tasks
+
+
+def _stat(pid: int | str) -> tuple[bytes, int, int, int] | None:
+    """A process's state, parent, process group and start."""
+    try:
+        with open(f"/proc/{pid}/stat", "rb") as stat:
+            fields = stat.read().rpartition(b") ")[2].split()
+        return fields[0], int(fields[1]), int(fields[2]), int(fields[19])
+    except (OSError, IndexError, ValueError):
+        return None
+
+
+def orphans() -> set[int]:
+    """Live processes of our group that started after us and have outlived their parent."""
+    if (own := _stat("self")) is None:
+        return set()
+    _, parent, group, start = own
+    found = set()
+    for pid in map(int, filter(str.isdecimal, os.listdir("/proc"))):
+        with contextlib.suppress(OSError):
+            if os.getpgid(pid) == group and pid != os.getpid() and (facts := _stat(pid)):
+                adopted = facts[1] not in (parent, 0) and os.getpgid(facts[1]) != group
+                if adopted and facts[0] != b"Z" and facts[3] >= start:
+                    found.add(pid)
+    return found
+
+
 def _listen() -> socket.socket | None:
     """The kernel's report of every fork, where it is built in and allowed."""
     with contextlib.suppress(OSError), contextlib.ExitStack() as on_error:
@@ -56,15 +95,15 @@ def _listen() -> socket.socket | None:
 class Family:
     """A process and, with `descendants`, all below it.
 
-    /proc cannot tell of a child that has exited or that init has adopted, so forks are followed as
-    they happen. Where they cannot be, a pid that nothing is known about counts as one of ours.
+    /proc cannot tell of a child that has exited or that init has adopted, so with `follow`, forks
+    are followed as they happen. Where they are not, a pid that is gone counts as one of ours.
     """
 
-    def __init__(self, root: int, *, descendants: bool) -> None:
-        self.forks = _listen() if descendants else None
+    def __init__(self, root: int, *, descendants: bool, follow: bool) -> None:
+        self.forks = _listen() if follow else None
         self._root, self._descendants = root, descendants
         self._missed_none = self.forks is not None
-        self._known: dict[int, bool] = {}
+        self._known = dict.fromkeys(_tree(root) if descendants else (), True)
 
     def close(self) -> None:
         if self.forks:

@@ -58,7 +58,7 @@ class _Reference:
         self._spans = Spans()
 
     def feed(self, batch: Batch, last: Cut | None) -> tuple[bytes, Sequence[Table]]:
-        relevant = batch.records(*_RELEVANT)
+        relevant = iter(batch.only(_RELEVANT))
         codes = {CODES[kind] for kind in _RELEVANT}
         order, spans = bytearray(), list[Record]()
         for code in batch.order:

@@ -51,10 +51,12 @@ _Start = FaultStart | MigrateStart | _Stopped
 
 def _span(start: _Start, outcome: str, end_ns: int | None = None, **end: Any) -> Record:
     duration_ns = None if end_ns is None else min(max(end_ns - start.time_ns, 0), 2**63 - 1)
-    fields = attrs.asdict(start, recurse=False) | {"outcome": outcome, "duration_ns": duration_ns}
+    fields = attrs.asdict(start, recurse=False)
+    fields.update(outcome=outcome, duration_ns=duration_ns)
     if isinstance(start, _Stopped):
         del fields["depth"]
-        return Stall(**fields | {"triggers": tuple(start.triggers)})
+        fields["triggers"] = tuple(start.triggers)
+        return Stall(**fields)
     return (PageFault if isinstance(start, FaultStart) else Migration)(**fields, **end)
 
 

@@ -1,5 +1,7 @@
 """What one event descriptor's reads mean: records, and whether its queue may have overflowed."""
 
+from collections import Counter
+
 from tracer.clock import now_ns
 from tracer.kfd.decoder import Decoder
 from tracer.kfd.device import Lane
@@ -10,6 +12,8 @@ from tracer.text import decode
 SMALL_QUEUE, LARGE_QUEUE = 1024, 8192
 LONGEST_LINE = 96  # the driver's buffer for one
 READ_SIZE = 2 * LARGE_QUEUE  # enough to empty the queue, and so to end on a whole line
+ECHO_NS = 10**9
+MAX_ECHOES = 4096
 
 
 class Capacity:
@@ -19,10 +23,29 @@ class Capacity:
         self.size_bytes = LARGE_QUEUE if version >= (1, 18) else SMALL_QUEUE
 
 
+class Echoes:
+    """Some drivers send a named line to every descriptor, and one trace may have several."""
+
+    def __init__(self) -> None:
+        self._counts: dict[tuple[int, bytes], Counter[object]] = {}
+        self._last_ns = 0
+
+    def is_new(self, stream: "Stream", line: bytes, time_ns: int) -> bool:
+        if time_ns - self._last_ns > ECHO_NS or len(self._counts) >= MAX_ECHOES:
+            self._counts.clear()
+        self._last_ns = time_ns
+        counts = self._counts.setdefault((stream.gpu_id, line), Counter())
+        is_new = counts[stream] == max(counts.values(), default=0)
+        counts[stream] += 1
+        return is_new
+
+
 class Stream:
-    def __init__(self, gpu_id: int, lane: Lane, decoder: Decoder, capacity: Capacity) -> None:
+    def __init__(
+        self, gpu_id: int, lane: Lane, decoder: Decoder, capacity: Capacity, echoes: Echoes
+    ) -> None:
         self.gpu_id, self.lane = gpu_id, lane
-        self._decoder, self._capacity = decoder, capacity
+        self._decoder, self._capacity, self._echoes = decoder, capacity, echoes
         self._rest = b""
 
     def feed_read(self, data: bytes) -> None:
@@ -72,8 +95,10 @@ class Stream:
     def _add(self, line: bytes) -> None:
         time_ns = now_ns()
         record = decode_rare(line, self.gpu_id, time_ns)
-        if self.lane.named and not self._belongs(line):
-            record = None
+        if self.lane.named:
+            if not self._echoes.is_new(self, line, time_ns):
+                return
+            record = record if self._belongs(line) else None
         if record or line:
             self._decoder.add(record or Unknown(time_ns=time_ns, text=decode(line)))
 

@@ -55,7 +55,7 @@ def _in_folder(folder: str) -> list[str]:
 
 def find_files(paths: Iterable[StrPath]) -> list[str]:
     """The paths, with each folder replaced by its recordings or, if it has none, its logs."""
-    names = map(os.fspath, paths)
+    names = [os.fspath(path) for path in paths]
     return [file for n in names for file in (_in_folder(n) if os.path.isdir(n) else [n])]
 
 

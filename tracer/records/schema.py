@@ -1,6 +1,5 @@
 """The list of record kinds, and each one's fields as columns."""
 
-import functools
 import math
 import types
 import typing
@@ -59,13 +58,17 @@ class Field:
         self.code, self.width, self.null = DTYPES[self.dtype]
 
 
-@functools.cache
+_FIELDS: dict[type[Record], dict[str, Field]] = {}
+
+
 def fields(kind: type[Record]) -> dict[str, Field]:
     """A kind's fields by name, `time_ns` first."""
-    if kind not in CODES:
-        raise TypeError(f"{kind!r} is not one of the record types in tracer.records")
-    found = {field.name: Field(field.name, field.type) for field in attrs.fields(kind)}
-    return {"time_ns": found["time_ns"]} | found
+    if kind not in _FIELDS:
+        if kind not in CODES:
+            raise TypeError(f"{kind!r} is not one of the record types in tracer.records")
+        found = {field.name: Field(field.name, field.type) for field in attrs.fields(kind)}
+        _FIELDS[kind] = {"time_ns": found["time_ns"]} | found
+    return _FIELDS[kind]
 
 
 def enum_name(names: tuple[str, ...], number: int) -> str:

@@ -37,6 +37,8 @@ class Batches:
         self._missed: dict[Header, tuple[int | None, int, set[str]]] = {}
         self._room = trio.lowlevel.ParkingLot()
         self._closed = False
+        self._is_live = False  # some source cannot wait for us
+        self._local: Header | None = None  # that of this machine's own sources
 
     def __aiter__(self) -> Self:
         return self
@@ -65,6 +67,7 @@ class Batches:
         self._send.send_nowait(batch)
 
     def _offer(self, batch: Batch, *, waited: bool = False) -> None:
+        self._is_live |= not waited
         if self._select and batch:
             batch = self._select(batch)
             if not batch and not batch.end:
@@ -134,6 +137,8 @@ class Hub:
         """Start delivering: `first`, then what was kept, which only now can have its header."""
         self.opened.set()
         self._backlog._close()
+        for channel in self.channels:
+            channel._local = None if first is None else first.header
         for batch in [*([] if first is None else [first]), *self._backlog.take_nowait()]:
             self._deliver(stamp(batch), waited=True)
 

@@ -107,6 +107,10 @@ class Feed:
             settings=self._header.settings | settings,
         )
 
+    def _begin_earlier(self, start_ns: int) -> None:
+        start_unix_ns = self._header.unix_ns(start_ns)
+        self._header = attrs.evolve(self._header, start_ns=start_ns, start_unix_ns=start_unix_ns)
+
     def _batch(self, records: Iterable[Record]) -> Batch | None:
         batch = records if isinstance(records, Batch) else Batch(records)
         return batch if batch or batch.header is not NO_HEADER else None

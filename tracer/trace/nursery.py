@@ -157,6 +157,10 @@ class Trace:
         if self._sink_deadline.deadline == math.inf:
             self._sink_deadline.deadline = trio.current_time() + self._shutdown_timeout
 
+    def _hurry(self) -> None:
+        self._shutdown_timeout = 0
+        self._sink_deadline.cancel()
+
     async def wait(self) -> None:
         """Wait until the trace has ended and its sinks have finished."""
         self._feed._open()
@@ -238,11 +242,12 @@ class Trace:
                     await task.done.wait()
         for task, channel in self._sinks.items():
             if task.ready.is_set() and not task.done.is_set():
+                limit = f" within {self._shutdown_timeout:g} s" if self._shutdown_timeout else ""
+                waiting = plural(channel._held_records + channel._missed_records, "record")
                 self._errors.append(
                     OutputError(
-                        f"the sink {task.name} did not finish within {self._shutdown_timeout:g} s "
-                        f"and was given up with {plural(channel._held_records, 'record')} still "
-                        "waiting: check what it writes to"
+                        f"the sink {task.name} did not finish{limit} and was given up, at least "
+                        f"{waiting} short: check what it writes to"
                     )
                 )
             task.scope.cancel()

@@ -9,8 +9,9 @@ import signal
 import socket
 import subprocess
 import sys
+import threading
 from collections.abc import AsyncIterator, Mapping, Sequence
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import trio
 
@@ -85,6 +86,12 @@ def _inheritable_fds() -> list[int]:
     return found
 
 
+class _Reply(NamedTuple):
+    errno: int | None  # None if the launcher is gone
+    answer: bytes = b""
+    fds: Sequence[int] = ()
+
+
 class Command(Target):
     """A command, and the `launcher` process that will become it."""
 
@@ -95,7 +102,9 @@ class Command(Target):
             exists = "/" in program and os.path.exists(program)
             raise _cannot_run(program, errno.EACCES if exists else errno.ENOENT)
         self._released = False
-        self._ignored = [n for n in [signal.SIGCHLD] if signal.getsignal(n) == signal.SIG_IGN]
+        ignores = signal.getsignal(signal.SIGCHLD) == signal.SIG_IGN
+        may_change = threading.current_thread() is threading.main_thread()
+        self._ignored = [signal.SIGCHLD] if ignores and may_change else []
         if self._ignored:  # the kernel would reap the command, and its status with it
             signal.signal(signal.SIGCHLD, signal.SIG_DFL)
         ours, theirs = socket.socketpair()
@@ -112,44 +121,43 @@ class Command(Target):
         self.command = tuple(command)
         self.environment = dict(environment)
 
-    async def _ask(self, *request: Any) -> tuple[int | None, list[int]]:
-        """Send a request. Returns its errno, or None if the launcher is gone, and descriptors."""
+    async def _ask(self, *request: Any) -> _Reply:
         body = marshal.dumps(request)
         message = memoryview(len(body).to_bytes(4, "little") + body)
         try:
             while message:
                 message = message[await self._socket.send(message) :]
             reply, extras, flags, _ = await self._socket.recvmsg(
-                4, socket.CMSG_SPACE(4 * launcher.MAX_FDS), socket.MSG_CMSG_CLOEXEC
+                12, socket.CMSG_SPACE(4 * launcher.MAX_FDS), socket.MSG_CMSG_CLOEXEC
             )
         except ConnectionError:
-            return None, []
+            return _Reply(None)
         fds = [fd for _, _, data in extras for fd in memoryview(data).cast("i")]
         if flags & socket.MSG_CTRUNC:
             for fd in fds:
                 os.close(fd)
-            return errno.EMFILE, []
-        return int.from_bytes(reply, "little") if reply else None, fds
+            return _Reply(errno.EMFILE)
+        return _Reply(int.from_bytes(reply[:4], "little") if reply else None, reply[4:], fds)
 
-    async def open_fds(self, path: str, request: int, argument: int, count: int) -> list[int]:
-        """Have the command's own process get `count` descriptors from an ioctl on `path`."""
-        number, fds = await self._ask("open", path, request, argument, count)
-        if number != 0:
-            number = number or errno.ESRCH
+    async def ioctl(self, path: str, request: int, argument: int = 0, *, fds: int = 0) -> _Reply:
+        """Have the command's own process make an ioctl on `path`: once, or to get so many `fds`."""
+        reply = await self._ask("ioctl", path, request, argument, fds)
+        if reply.errno != 0:
+            number = reply.errno or errno.ESRCH
             raise OSError(number, os.strerror(number))
-        return fds
+        return reply
 
     async def release(self) -> None:
-        if (await self._ask("ping"))[0] is None:
+        if (await self._ask("ping")).errno is None:
             raise CommandError(f"cannot run {self.command[0]}: it was ended before it started")
         arguments = [os.fsencode(word) for word in self.command]
         environment = {os.fsencode(k): os.fsencode(v) for k, v in self.environment.items()}
         self._released = True
         # A successful exec closes the socket, and so gives no answer.
-        number, _ = await self._ask("exec", arguments, environment, list(map(int, self._ignored)))
+        reply = await self._ask("exec", arguments, environment, list(map(int, self._ignored)))
         self._socket.close()
-        if number is not None:
-            raise _cannot_run(self.command[0], number)
+        if reply.errno is not None:
+            raise _cannot_run(self.command[0], reply.errno)
 
     async def wait(self) -> None:
         if self._process.poll() is None:

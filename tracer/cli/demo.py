@@ -1,0 +1,44 @@
+"""kfd-tracer demo"""
+
+import os
+import sys
+from typing import Any
+
+import click
+
+from tracer.cli.options import output
+from tracer.cli.plan import Plan, with_options
+
+# A real process with real page faults, which lives as long as the simulated GPU's story.
+_JOB = "import time\nfor _ in range(22): bytes(bytearray(b'x') * (8 << 20)); time.sleep(0.1)"
+
+
+@click.command("demo")
+@with_options(output)
+def command(**options: Any) -> int:
+    """Take a tour with a simulated GPU: trace a real command, watch it, and get a diagnosis."""
+    import tempfile
+
+    from tracer import records, sinks, sources
+    from tracer.cli import summary, tracing
+    from tracer.testing import SimulatedGpu
+
+    print(
+        "Tracing a real Python process. Its counters and the host's context are real.\n"
+        "The GPUs are simulated: they bounce some memory to and fro, then stall the process.\n\n"
+        "What `kfd-tracer tail` shows, without the faults and migrations:",
+        flush=True,
+    )
+    plan = Plan()
+    plan.target, plan.command = "command", (sys.executable, "-c", _JOB)
+    plan.sources = [SimulatedGpu(), sources.Host(), sources.Counters()]
+    plan.sinks = [sinks.Terminal(kinds=[records.QueueEvict, records.QueueRestore, records.Stall])]
+    with tempfile.TemporaryDirectory(prefix="kfd-tracer-demo-") as folder:
+        name = options["output"] or os.path.join(folder.replace("%", "%%"), "demo.msgpack")
+        output.add_recording(plan, options | {"source": None}, name)
+        if status := tracing.run(plan):
+            return status
+        print("\nWhat `kfd-tracer report` says:", flush=True)
+        summary.print_report(str(plan.recording))
+    print("\nNow trace your own job: kfd-tracer record -- ./app")
+    return 0

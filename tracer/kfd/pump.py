@@ -1,0 +1,60 @@
+"""The native thread that empties descriptors into a large buffer, whatever Python is doing."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from tracer.errors import UnavailableError, remedy
+from tracer.kfd import native
+
+BUFFER_BYTES = 32 << 20  # about 700,000 events
+TAKE_BYTES = 512 << 10
+
+NOT_BUILT = (
+    "--realtime needs the C part, so tracing goes on without it: install gcc and Python's headers, "
+    "then install kfd-tracer again"
+)
+NOT_ALLOWED = (
+    "the pump runs at normal priority, so a busy machine may still lose events: for real-time "
+    "priority run as root, or allow it with ulimit -r 1"
+)
+
+
+class Piece(NamedTuple):
+    source: int  # the descriptor's position in the pump's list
+    data: bytes
+    is_one_read: bool  # and a long one. Short reads prove that nothing was lost, and are joined.
+    dropped: int  # lines before `data` that the buffer had no room for
+    dropped_long_read: bool
+    error: int  # after `data`: an errno, or -1 for the end of the input
+
+
+class Pump:
+    """The caller keeps the descriptors open until `stop` has returned.
+
+    With a `queue_bytes` of None they are pipes: a full buffer then makes the pump wait, not drop.
+    """
+
+    def __init__(
+        self, fds: Sequence[int], queue_bytes: int | None, buffer_bytes: int = BUFFER_BYTES
+    ) -> None:
+        try:
+            self._pump = native.MODULE.Pump(tuple(fds), queue_bytes or 0, buffer_bytes)
+        except OSError as error:
+            raise UnavailableError(f"cannot start the pump: {remedy(error)}") from error
+        self.priority = "realtime" if self._pump.is_realtime() else "normal"
+
+    def fileno(self) -> int:
+        """Readable while there is something to take."""
+        fd: int = self._pump.fileno()
+        return fd
+
+    def take(self) -> list[Piece]:
+        """The oldest pieces, in order for each descriptor."""
+        return list(map(Piece._make, self._pump.take(TAKE_BYTES)))
+
+    def stop(self) -> None:
+        """End the thread. What it has read can still be taken."""
+        self._pump.stop()
+
+    def close(self) -> None:
+        self._pump.close()
