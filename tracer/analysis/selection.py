@@ -38,6 +38,7 @@ LANDMARKS: dict[str, tuple[tuple[type[records.Record], ...], str]] = {
 # Loss is noticed a little after or before the records that it took.
 LOSS_MARGIN_NS = 10**9
 MAX_PROCESSES = 1_000_000
+MAX_WAITING_RECORDS = 100_000
 
 NO_TIME = -(2**63)
 _FIRST, _LAST = NO_TIME + 1, 2**63 - 1
@@ -75,8 +76,9 @@ class Selection:
 
 
 def trace_key(header: Header) -> Hashable:
-    """What the batches of one trace share, whichever files they are in."""
-    return header.trace_id or header
+    """What the batches of one trace share, whichever files they are in and on every reading."""
+    file = header.settings.get("file")
+    return header.trace_id or (file if isinstance(file, str) else header)
 
 
 class Selector:
@@ -242,6 +244,8 @@ class _Trace:
         # Whether these reach into the window is known only when the trace ends.
         self._open_stalls: list[records.Stall] = []
         self._exits: dict[int, int] = {}
+        self._waiting: list[Batch] | None = [] if since > start else None
+        self._waiting_records = 0
         start = max(start, since)
         self._header = attrs.evolve(
             header,
@@ -271,7 +275,20 @@ class _Trace:
             for kind, table in kept.tables.items()
         )
         if kept or end:
-            yield kept
+            yield from self._release(kept)
+
+    def _release(self, batch: Batch) -> list[Batch]:
+        """Context waits for a sign that the trace lasted into the window."""
+        if self._waiting is None:
+            return [batch]
+        self._waiting.append(batch)
+        self._waiting_records += len(batch) + 64  # what a batch itself costs
+        lasted = batch.end and (batch.end.time_ns is None or batch.end.time_ns > self._since)
+        room = self._waiting_records <= MAX_WAITING_RECORDS
+        if room and not lasted and batch.tables.keys() <= CONTEXT:
+            return []
+        released, self._waiting = self._waiting, None
+        return released
 
     def _choose(self, table: Table) -> Mask:
         kind, since, until = table.kind, self._since, self._until

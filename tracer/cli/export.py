@@ -207,10 +207,15 @@ class _Export:
         write("".join(title).encode())
 
     def perfetto(self, write: Callable[[bytes], object]) -> None:
-        from tracer.export.perfetto import timeline
+        from tracer.export.perfetto import timeline, tracks
 
-        wall_clock = not self._inputs.rereadable or self._inputs.merged
-        timeline.write(self._watch(self._inputs), write, wall_clock=wall_clock, kinds=self._kinds)
+        inputs, names = self._inputs, tracks.Names()
+        for batch in inputs.preview():
+            names.learn(batch)
+        wall_clock = not inputs.rereadable or inputs.merged
+        timeline.write(
+            self._watch(inputs), write, wall_clock=wall_clock, kinds=self._kinds, names=names
+        )
         if len(self._has_wall_clock) > 1:
             say("a text log has no wall-clock time, so it is drawn in 1970: export it by itself")
 

@@ -189,11 +189,15 @@ class Inputs:
         Asked before a single file has been read, this looks through it; do not ask first while
         iterating. A pipe is known only as far as it has been read.
         """
-        if not self._several_traces and not self._read_through and self.rereadable:
-            for _ in self._read("Searching", spans=False):
+        if not self._several_traces and not self._read_through:
+            for _ in self.preview():
                 if self._several_traces:
                     break
         return self._several_traces
+
+    def preview(self) -> Iterator["Batch"]:
+        """A quick look ahead at every event, neither paired nor narrowed. A pipe gives none."""
+        return self._read("Searching", spans=False) if self.rereadable else iter(())
 
     def check_output(self, path: str, *, force: bool) -> None:
         """Refuse to write over an input, or over anything else without --force. "-" is stdout."""

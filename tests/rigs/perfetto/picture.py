@@ -21,13 +21,15 @@ def select_a_kernel(page):
             "select id from slice where name = 'attention_forward' order by ts limit 1 offset 2");
         app.trace.selection.selectSqlEvent("slice", Number(found.firstRow({id: 0}).id));
     }""")
+    page.wait_for_selector("text=Preceding Flows")
+    page.keyboard.press("q")  # folds the panel of details away
 
 
 with tempfile.TemporaryDirectory() as scratch:
     recording, trace, shot = (Path(scratch, name) for name in ("a.msgpack", "a.pftrace", "a.png"))
     write_batches(recording, training_job())
     cli("export", recording, "-o", trace)
-    ui.screenshot(trace, shot, width=1280, height=860, prepare=select_a_kernel)
+    ui.screenshot(trace, shot, width=1280, height=610, prepare=select_a_kernel)
     subprocess.run(
         ["pngquant", "-f", "-o", ROOT / "docs/images/perfetto.png", "64", shot], check=True
     )

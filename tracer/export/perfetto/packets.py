@@ -68,7 +68,7 @@ class Packets:
         rank: int = 0,
         unit: str | None = None,
     ) -> None:
-        """Describe a track, or rename it. One with a `unit`, even an empty one, is a counter."""
+        """Describe a track. One with a `unit`, even an empty one, is a counter."""
         track = self._add().track_descriptor
         track.uuid, track.name, track.sibling_order_rank = uuid, printable(name[:MAX_NAME]), rank
         track.child_ordering = protos.TrackDescriptor.EXPLICIT

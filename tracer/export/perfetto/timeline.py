@@ -9,7 +9,7 @@ import attrs
 from tracer import records
 from tracer.export.perfetto.packets import BEGIN, INSTANT, Packets
 from tracer.export.perfetto.shapes import HIDDEN, OWN_FIELDS, shape
-from tracer.export.perfetto.tracks import MAX_TRACKS, Places, Row, Tree
+from tracer.export.perfetto.tracks import MAX_TRACKS, Names, Places, Row, Tree
 from tracer.records.batch import Batch
 from tracer.records.header import End, Header
 from tracer.records.table import Table
@@ -26,18 +26,21 @@ def write(
     *,
     wall_clock: bool,
     kinds: Collection[type[records.Record]] = (),
+    names: Names | None = None,
 ) -> None:
     """Draw `kinds`, or all that is worth drawing, at each record's `unix_ns` or `time_ns`."""
     packets = Packets(output)
-    tree, numbers = Tree(packets), count()
+    tree, numbers, names = Tree(packets), count(), names or Names()
     traces: dict[Header, _Trace] = {}
     for batch in batches:
         header = batch.header
         if header not in traces:
             offset = header.unix_ns(0) if wall_clock else None
-            traces[header] = _Trace(packets, tree, header, next(numbers), offset or 0)
+            places = Places(tree, header, names, next(numbers))
+            traces[header] = _Trace(packets, tree, header, places, offset or 0)
         trace = traces[header]
-        trace.learn(batch)
+        names.learn(batch)
+        trace.keep_notices(batch)
         for kind, table in batch.tables.items():
             if kind in kinds if kinds else kind not in HIDDEN:
                 for start in range(0, table.length, _PIECE_RECORDS):
@@ -52,10 +55,10 @@ def write(
 
 class _Trace:
     def __init__(
-        self, packets: Packets, tree: Tree, header: Header, number: int, offset_ns: int
+        self, packets: Packets, tree: Tree, header: Header, places: Places, offset_ns: int
     ) -> None:
         self._packets, self._tree, self._header = packets, tree, header
-        self._places = Places(tree, header, number)
+        self._places = places
         self._offset_ns = offset_ns
         self._notices: dict[str, None] = {}
         self._readings: dict[str, records.Counter] = {}  # the last of each
@@ -67,10 +70,7 @@ class _Trace:
             time_ns = self._header.start_ns or 0
         return min(max(time_ns + self._offset_ns, 0), _LATEST)
 
-    def learn(self, batch: Batch) -> None:
-        for process in batch.records(records.Process):
-            if process.name:
-                self._places.name(process.pid, process.name)
+    def keep_notices(self, batch: Batch) -> None:
         for notice in batch.records(records.Notice):
             if len(self._notices) < MAX_NOTICES:
                 self._notices[notice.text] = None
@@ -86,7 +86,7 @@ class _Trace:
         }
         name = "end of trace" if end.complete else "trace cut short"
         time_ns = self._time(end.time_ns)
-        lane = self._tree.row(self._places.host(), "Trace").lane(time_ns, time_ns)
+        lane = self._tree.row(self._places.host(), "End of trace").lane(time_ns, time_ns)
         template = self._packets.template(INSTANT, "trace", name, facts.items())
         self._packets.event(template, lane, time_ns)
 

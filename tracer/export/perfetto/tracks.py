@@ -10,18 +10,22 @@ from collections.abc import Hashable
 from itertools import count
 
 from tracer.export.perfetto.packets import Packets
+from tracer.records import Process
+from tracer.records.batch import Batch
 from tracer.records.header import Header
 
 MAX_TRACKS = 50_000
 MAX_LANES = 1024
+MAX_PROCESSES = 200_000  # any more are called by their pid alone
+MAX_PROCESS_NAME = 64
 MAX_NAMES_OF_PID = 3
 
-# Rows go from top to bottom in this order, by their first word.
+# Rows go from top to bottom in this order, by their first word. Others follow them.
 _ORDER = (
-    *("Lost", "Trace", "Resets", "Stalls", "Queue", "Copies", "Page", "Migrations", "Evictions"),
+    *("Lost", "Resets", "Stalls", "Queue", "Copies", "Page", "Migrations", "Evictions"),
     *("Unmaps", "GPU", "Thread"),
 )
-_RANKS = {word: rank for rank, word in enumerate(_ORDER, -len(_ORDER))}
+_RANKS = {word: rank for rank, word in enumerate(_ORDER, -len(_ORDER))} | {"End": 1}
 
 
 def _rank(name: str) -> int:
@@ -98,11 +102,6 @@ class Tree:
             self._packets.track(uuid, parent, name, rank=rank, unit=unit)
         return self._tracks[place]
 
-    def rename(self, parent: int, name: str, *, key: Hashable) -> None:
-        """Name a group anew, if it has been used."""
-        if (place := (parent, key, True)) in self._tracks:
-            self._packets.track(self._tracks[place], parent, name)
-
     def row(self, parent: int, name: str) -> Row:
         if (parent, name) not in self._rows:
             self._rows[parent, name] = Row(self, parent, name)
@@ -114,15 +113,36 @@ class Tree:
         return uuid
 
 
+class Names:
+    """What each pid was called: several things, if it was reused or ran another program.
+
+    Perfetto keeps a track's first name, and a process is often described only after its first
+    events. So whoever can read the batches twice lets this `learn` from all of them first.
+    """
+
+    def __init__(self) -> None:
+        self._names: dict[tuple[str | None, int], tuple[str, ...]] = {}
+
+    def learn(self, batch: Batch) -> None:
+        for process in batch.records(Process):
+            key = batch.header.trace_id, process.pid
+            known = self._names.get(key, ())
+            if process.name and (known or len(self._names) < MAX_PROCESSES):
+                names = dict.fromkeys([*known, process.name[:MAX_PROCESS_NAME]])
+                self._names[key] = tuple(names)[-MAX_NAMES_OF_PID:]
+
+    def title(self, header: Header, pid: int) -> str:
+        return f"{' / '.join(self._names.get((header.trace_id, pid), ['Process']))} {pid}"
+
+
 class Places:
     """One trace's groups. `number` tells its processes from those of other traces."""
 
-    def __init__(self, tree: Tree, header: Header, number: int) -> None:
+    def __init__(self, tree: Tree, header: Header, names: Names, number: int) -> None:
         self.number = number
-        self._tree = tree
+        self._tree, self._header, self._names = tree, header, names
         self._gpu_names = {gpu.gpu_id: gpu.name for gpu in header.gpus}
         self._host = (header.host or "Unknown host") + (" (simulated)" if header.simulated else "")
-        self._names: dict[int, list[str]] = {}
 
     def host(self) -> int:
         return self._tree.track(None, self._host, key=self._host)
@@ -131,20 +151,9 @@ class Places:
         """The group of a process, of a GPU, of that process on that GPU, or else of the host."""
         parent = self.host()
         if pid is not None:
-            parent = self._tree.track(parent, self._title(pid), key=(self.number, pid))
+            title = self._names.title(self._header, pid)
+            parent = self._tree.track(parent, title, key=(self.number, pid))
         if gpu_id:
             name = self._gpu_names.get(gpu_id)
             parent = self._tree.track(parent, f"GPU {gpu_id}" + (f" ({name})" if name else ""))
         return parent
-
-    def name(self, pid: int, name: str) -> None:
-        """Learn who a pid is, which is often known only after its first events."""
-        if pid not in self._names and len(self._names) >= MAX_TRACKS:
-            del self._names[next(iter(self._names))]
-        names = self._names.setdefault(pid, [])
-        if name not in names:
-            names[:] = [*names, name][-MAX_NAMES_OF_PID:]
-            self._tree.rename(self.host(), self._title(pid), key=(self.number, pid))
-
-    def _title(self, pid: int) -> str:
-        return f"{' / '.join(self._names.get(pid, ['Process']))} {pid}"
