@@ -1,0 +1,12 @@
+# The least that Prometheus needs. List every machine that runs kfd-tracer with --metrics.
+global:
+  scrape_interval: 15s
+  evaluation_interval: 15s
+
+rule_files:
+  - alerts.yml
+
+scrape_configs:
+  - job_name: kfd-tracer
+    static_configs:
+      - targets: ["127.0.0.1:9471"]

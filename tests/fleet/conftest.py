@@ -1,0 +1,17 @@
+import os
+
+import pytest
+
+from support.fleet import NatsServer
+
+
+@pytest.fixture(autouse=True)
+def _no_login_of_the_users(monkeypatch):
+    for name in [name for name in os.environ if name.startswith("NATS_")]:
+        monkeypatch.delenv(name)
+
+
+@pytest.fixture
+def broker(tmp_path):
+    with NatsServer(tmp_path) as server:
+        yield server.start()

@@ -1,0 +1,313 @@
+"""One connection to a broker, through nats-py. It never reconnects: its user opens another.
+
+That leaves one way to recover from everything, and no buffer that we cannot account for.
+"""
+
+import asyncio
+import contextlib
+import datetime
+import json
+import logging
+import os
+import random
+import re
+import socket
+import ssl
+from collections.abc import AsyncIterator, Awaitable, Callable
+from typing import Any, NamedTuple, TypeVar
+
+import nats.errors
+import nats.js.errors
+import trio
+from nats.aio.client import Client
+from nats.aio.msg import Msg
+from nats.js import api
+
+from tracer.errors import UnavailableError
+from tracer.fleet.broker import Broker, Server
+from tracer.fleet.loop import Loop
+from tracer.fleet.messages import Message
+
+T = TypeVar("T")
+
+CONNECT_TIMEOUT = 3
+REPLY_TIMEOUT = 10.0
+PULL_SECONDS = 2.0
+PULL_MESSAGES = 512
+PULL_BYTES = 8 << 20
+
+# For a stream that does not exist yet. One that does is used as it is.
+STREAM_BYTES = 1 << 30
+STREAM_SECONDS = 7 * 86400
+
+_ID, _SIZE = "Nats-Msg-Id", "Kfd-Tracer-Header-Bytes"
+_TOO_LARGE, _NAME_IN_USE = 10054, 10058
+_RANDOM = random.Random()  # the shared one belongs to the job, which may have seeded it
+_FAILURES = (OSError, nats.errors.Error, ValueError, KeyError, TypeError)
+
+logging.getLogger("nats").addHandler(logging.NullHandler())
+
+
+class BrokerError(UnavailableError):
+    """Its text is the cause and the next step. One that is `lasting` needs somebody to act."""
+
+    def __init__(self, text: str, *, lasting: bool = False) -> None:
+        super().__init__(text)
+        self.lasting = lasting
+
+
+class Delivery(NamedTuple):
+    """A place in the stream, and its message unless that is somebody else's."""
+
+    sequence: int
+    message: Message | None
+
+
+class Extent(NamedTuple):
+    """A stream with another `identity` is a new one under the old name."""
+
+    identity: object
+    last_sequence: int
+
+
+def _explain(error: BaseException, broker: Broker) -> BrokerError:
+    said = broker.scrub(str(error).removeprefix("nats: ").strip("'"))[:300]
+    if isinstance(error, ssl.SSLCertVerificationError):
+        text = f"its certificate is not trusted ({error.verify_message}); check --nats-ca"
+    elif isinstance(error, ssl.SSLError):
+        text = f"TLS failed ({error.reason}); check --nats-cert and --nats-key"
+    elif isinstance(error, nats.errors.SecureConnWantedError):
+        text = "it does not offer TLS; turn that on there, or use nats:// and no TLS files"
+    elif "authorization" in said.lower() or "authentication" in said.lower():
+        text = "it refused the login; check the user and password, the token, or --nats-creds"
+    elif "permissions violation" in said.lower():
+        text = f"{said}; ask for that permission"
+    elif isinstance(error, nats.js.errors.APIError) and error.description:
+        step = "check the stream's and the account's limits"
+        return BrokerError(f"JetStream says: {broker.scrub(error.description)[:300]}; {step}")
+    elif isinstance(error, nats.js.errors.Error | nats.errors.NoRespondersError):
+        return BrokerError("JetStream does not answer; start nats-server with --jetstream")
+    else:
+        if isinstance(error, TimeoutError):
+            said = "no answer"
+        elif isinstance(error, OSError) and error.errno:
+            said = os.strerror(error.errno) if error.errno > 0 else str(error.strerror)
+        elif isinstance(error, nats.errors.UnexpectedEOF | nats.errors.ConnectionClosedError):
+            said = "the connection closed"
+        return BrokerError(f"{said or type(error).__name__}; check that nats-server runs there")
+    return BrokerError(text, lasting=True)
+
+
+def _ours(message: Msg) -> Message | None:
+    headers = message.headers or {}
+    found = re.fullmatch(
+        r"\S+\.([0-9a-f]{16})\.(?:records|context) \1\.([0-9]{1,18}) ([0-9]{1,9})",
+        f"{message.subject} {headers.get(_ID)} {headers.get(_SIZE)}",
+    )
+    return Message(message.subject, int(found[2]), int(found[3]), message.data) if found else None
+
+
+class Connection:
+    """Its public methods are trio's and raise BrokerError. The private ones run on the loop."""
+
+    def __init__(self, loop: Loop, broker: Broker) -> None:
+        self._loop, self._broker = loop, broker
+        self._client = Client()
+        self._jetstream = self._client.jetstream(timeout=REPLY_TIMEOUT)
+        self._broken, self._cause = asyncio.Event(), list[Exception]()
+        self._arrived: asyncio.Queue[Msg] = asyncio.Queue()  # bounded by what was pulled
+        self._pull_subject = self._inbox = ""
+        self._awaited = self._delivered = 0
+
+    async def publish(self, message: Message) -> bool:
+        """Return once the broker has stored it, or False if it is too large for that, ever."""
+        return await self._call(self._publish, message)
+
+    async def extent(self) -> Extent:
+        """The stream's, which is made if it is missing."""
+        return await self._call(self._extent)
+
+    async def seek(self, *, sequence: int = 1, unix_ns: int | None = None) -> None:
+        """Begin to read the stream at a message, or at a time. Call it once."""
+        await self._call(self._seek, sequence, unix_ns)
+
+    async def pull(self) -> list[Delivery]:
+        """The next messages, as soon as there are any, or none after `PULL_SECONDS`."""
+        return await self._call(self._pull)
+
+    async def _call(self, function: Callable[..., Awaitable[T]], *arguments: Any) -> T:
+        try:
+            return await self._loop.call(self._unless_broken, function, *arguments)
+        except _FAILURES as error:
+            raise _explain(self._cause[0] if self._cause else error, self._broker) from None
+
+    async def _unless_broken(self, function: Callable[..., Awaitable[T]], *arguments: Any) -> T:
+        # nats-py would wait out its timeout for a reply that can no longer come.
+        work = asyncio.ensure_future(function(*arguments))
+        broken = asyncio.ensure_future(self._broken.wait())
+        try:
+            await asyncio.wait([work, broken], return_when=asyncio.FIRST_COMPLETED)
+            if not work.done() or work.cancelled():
+                raise self._client.last_error or nats.errors.ConnectionClosedError()
+            return work.result()
+        finally:
+            work.cancel()
+            broken.cancel()
+
+    async def _connect(self, address: Server, name: str, options: dict[str, Any]) -> None:
+        async def failed(error: Exception) -> None:
+            self._cause.append(error)
+            self._broken.set()
+
+        async def closed() -> None:
+            self._broken.set()
+
+        await self._client.connect(
+            f"nats://{address}",
+            name=f"kfd-tracer on {os.uname().nodename}",
+            tls_hostname=name,
+            allow_reconnect=False,
+            max_reconnect_attempts=1,
+            dont_randomize=True,
+            connect_timeout=CONNECT_TIMEOUT,
+            error_cb=failed,
+            closed_cb=closed,
+            **options,
+        )
+        if not self._client.is_connected:
+            raise nats.errors.ConnectionClosedError
+
+    async def _close(self) -> None:
+        # Its own close waits to send what is buffered, which a stalled broker never takes.
+        if writer := getattr(self._client._transport, "_io_writer", None):
+            writer.transport.abort()
+        self._client._pending_data_size = 0
+        with contextlib.suppress(Exception):
+            await asyncio.wait_for(self._client.close(), 1)
+
+    async def _publish(self, message: Message) -> bool:
+        subject, data = message.subject, message.data
+        if len(data) + 256 > self._client.max_payload:  # with the headers
+            return False
+        headers = {_ID: f"{message.key}.{message.number}", _SIZE: str(message.header_bytes)}
+        try:
+            try:
+                await self._jetstream.publish(subject, data, headers=headers)
+            except nats.js.errors.NoStreamResponseError:
+                # Only now, so that a node needs no permission but to publish.
+                await self._extent()
+                await self._jetstream.publish(subject, data, headers=headers)
+        except nats.js.errors.APIError as error:
+            if error.err_code != _TOO_LARGE:
+                raise
+            return False
+        return True
+
+    async def _extent(self) -> Extent:
+        name = self._broker.stream
+        try:
+            info = await self._jetstream.stream_info(name)
+        except nats.js.errors.NotFoundError:
+            config = api.StreamConfig(
+                name=name, subjects=[f"{name}.>"], max_bytes=STREAM_BYTES, max_age=STREAM_SECONDS
+            )
+            try:
+                await self._jetstream.add_stream(config)
+            except nats.js.errors.APIError as error:
+                if error.err_code != _NAME_IN_USE:
+                    raise
+            info = await self._jetstream.stream_info(name)
+        return Extent(info.created, info.state.last_seq)
+
+    async def _seek(self, sequence: int, unix_ns: int | None) -> None:
+        config = api.ConsumerConfig(
+            ack_policy=api.AckPolicy.NONE, mem_storage=True, num_replicas=1, inactive_threshold=30
+        )
+        if unix_ns is None:
+            config.deliver_policy = api.DeliverPolicy.BY_START_SEQUENCE
+            config.opt_start_seq = sequence
+        else:
+            config.deliver_policy = api.DeliverPolicy.BY_START_TIME
+            config.opt_start_time = datetime.datetime.fromtimestamp(unix_ns / 1e9, datetime.UTC)
+        stream = self._broker.stream
+        consumer = await self._jetstream.add_consumer(stream, config)
+        self._pull_subject = f"{api.DEFAULT_PREFIX}.CONSUMER.MSG.NEXT.{stream}.{consumer.name}"
+        self._inbox = self._client.new_inbox()
+
+        async def arrived(message: Msg) -> None:
+            self._arrived.put_nowait(message)
+
+        await self._client.subscribe(self._inbox, cb=arrived)
+
+    async def _pull(self) -> list[Delivery]:
+        # nats-py's `fetch` has no limit in bytes, and holds messages back to fill its batch.
+        if not self._awaited:
+            self._awaited = PULL_MESSAGES
+            size = max(PULL_BYTES, 2 * self._client.max_payload)
+            request = {
+                "batch": PULL_MESSAGES,
+                "max_bytes": size,
+                "expires": int(PULL_SECONDS * 1e9),
+            }
+            await self._client.publish(
+                self._pull_subject, json.dumps(request).encode(), self._inbox
+            )
+        messages = [await asyncio.wait_for(self._arrived.get(), PULL_SECONDS + REPLY_TIMEOUT)]
+        messages += [self._arrived.get_nowait() for _ in range(self._arrived.qsize())]
+        deliveries = []
+        for message in messages:
+            if message.reply:
+                numbers = message.metadata.sequence
+                self._delivered += 1
+                if numbers.consumer != self._delivered:
+                    raise ConnectionError("a message went missing on the way")
+                self._awaited = max(self._awaited - 1, 0)
+                deliveries.append(Delivery(numbers.stream, _ours(message)))
+            else:  # the request has run out, of time or of bytes, or its consumer is gone
+                self._awaited = 0
+                status = message.headers or {}
+                reason = status.get(api.Header.DESCRIPTION, "the consumer is gone")
+                if status.get(api.Header.STATUS) != "408" and "MaxBytes" not in reason:
+                    raise ConnectionError(reason)
+        return deliveries
+
+
+async def _addresses(server: Server) -> list[Server]:
+    # Here and not in asyncio, whose resolving threads would hold up our exit.
+    found = await trio.socket.getaddrinfo(server.host, server.port, type=socket.SOCK_STREAM)
+    return [Server(str(entry[4][0]), server.port) for entry in found]
+
+
+@contextlib.asynccontextmanager
+async def open_connection(loop: Loop, broker: Broker) -> AsyncIterator[Connection]:
+    """Connect to any one of the broker's servers, or raise the first one's BrokerError."""
+    try:
+        options = await trio.to_thread.run_sync(broker.options, abandon_on_cancel=True)
+    except UnavailableError as error:
+        raise BrokerError(str(error), lasting=True) from None
+    failures = []
+    for server in _RANDOM.sample(broker.servers, len(broker.servers)):
+        try:
+            addresses = await _addresses(server)
+        except OSError as error:
+            failures.append(BrokerError(f"{error.strerror}; check the name {server.host}"))
+            continue
+        for address in addresses:
+            connection = Connection(loop, broker)
+            try:
+                try:
+                    await connection._call(connection._connect, address, server.host, options)
+                except BrokerError as error:
+                    failures.append(error)
+                    continue
+                yield connection
+                return
+            finally:
+                with trio.move_on_after(2, shield=True), contextlib.suppress(OSError):
+                    await loop.call(connection._close)
+    raise max(failures, key=lambda failure: failure.lasting)
+
+
+async def pause(failures: int) -> None:
+    """Wait before another try: up to 2 s, and unevenly, so that a fleet does not come at once."""
+    await trio.sleep(min(0.1 * 2 ** min(failures, 8), 2.0) * _RANDOM.uniform(0.5, 1.0))
