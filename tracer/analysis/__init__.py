@@ -8,14 +8,19 @@ from typing import TYPE_CHECKING
 from tracer import lazy
 
 if TYPE_CHECKING:
+    from tracer.analysis.fold import Analysis, analyse
     from tracer.analysis.live import Live, Snapshot
+    from tracer.analysis.results import Report
 else:
     __getattr__ = lazy.exports(
         __name__,
         {
+            "Analysis": "tracer.analysis.fold",
+            "analyse": "tracer.analysis.fold",
+            "Report": "tracer.analysis.results",
             "Live": "tracer.analysis.live",
             "Snapshot": "tracer.analysis.live",
         },
     )
 
-__all__ = ["Live", "Snapshot"]
+__all__ = ["Analysis", "Live", "Report", "Snapshot", "analyse"]

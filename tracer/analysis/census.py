@@ -65,10 +65,12 @@ class Census:
         self.machines[key].header = header
         return self.machines[key]
 
-    def sole_holder(self, machine: Machine, pid: int) -> Life | None:
-        """The process, if the pid means the same one at any time."""
-        lives = machine.lives.get(pid) or [self._add(machine, pid, NO_TIME)]
-        return lives[0] if len(lives) == 1 and lives[0].exit_ns is None else None
+    def sole_holder(self, machine: Machine, pid: int, first_ns: int, last_ns: int) -> Life | None:
+        """The process, if the pid means the same one between these times."""
+        life = self._latest(machine, pid, last_ns)
+        if life.exit_ns is not None and last_ns > life.exit_ns + GRACE_NS:
+            return None
+        return life if life.since_ns <= first_ns else None
 
     def holder(self, machine: Machine, pid: int, time_ns: int | None) -> Life:
         """The process that a record of this time is about."""
@@ -99,7 +101,7 @@ class Census:
     def _hear_from_driver(
         self, machine: Machine, record: records.ProcessStart | records.ProcessEnd
     ) -> None:
-        # These name a thread, mostly the first one. The host's own word is better where it is given.
+        # These name a thread, mostly the first. The host's word is better, where it is given.
         if record.tid >= 2**31:
             return
         time_ns, life = record.time_ns, self._latest(machine, record.tid, record.time_ns)

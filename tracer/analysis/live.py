@@ -87,7 +87,7 @@ class _Tally:
         self.ends: list[int] = []
 
     def _union(self, start: int, end: int) -> tuple[slice, int, int, int]:
-        """The stalls that a new one overlaps, the one that they make together, and the time added."""
+        """The stalls that a new one overlaps, the one that they all make, and the time added."""
         first = min(bisect_right(self.ends, start), bisect_left(self.starts, start))
         met = slice(first, max(bisect_left(self.starts, end), bisect_right(self.starts, start)))
         starts, ends = self.starts[met], self.ends[met]
@@ -165,7 +165,7 @@ class Live:
 
     def add(self, batch: Batch) -> None:
         machine, tables = self._census.machine(batch.header), batch.tables
-        host = self._hosts[machine] = self._hosts.pop(machine, None) or _Host()
+        host = self._hosts[machine] = self._hosts.pop(machine, _Host())  # the latest is last
         self._batches += 1
         for gpu in () if host.gpus else batch.header.gpus:
             host.gpu(gpu.gpu_id)
@@ -277,12 +277,14 @@ class Live:
         """How often each process has each combination of values."""
         pids, columns = table.numbers("pid"), [table.numbers(name) for name in names]
         counts = Counter(zip(pids, *columns, strict=True))
-        sole = {pid: self._census.sole_holder(machine, pid) for pid, *_ in counts}
+        times = table.numbers("time_ns")
+        first, last = min(times), max(times)
+        sole = {pid: self._census.sole_holder(machine, pid, first, last) for pid, *_ in counts}
         for (pid, *values), count in counts.items():
             if life := sole[pid]:
                 yield life, values, count
         if None in sole.values():
-            for pid, time_ns, *values in zip(pids, table.numbers("time_ns"), *columns, strict=True):
+            for pid, time_ns, *values in zip(pids, times, *columns, strict=True):
                 if sole[pid] is None:
                     yield self._census.holder(machine, pid, time_ns), values, 1
 

@@ -1,0 +1,251 @@
+"""What an analysis found. The fields are those of `report --json`; None was not measured."""
+
+from typing import Any
+
+import attrs
+
+from tracer.records.header import Gpu
+
+
+@attrs.frozen(kw_only=True)
+class Finding:
+    """A likely cause, or in `Report.notes` something that could not be seen.
+
+    `processes` has a host and pid for each process concerned; the evidence is that of the first.
+    `cost_ns` is the time that it took from that one.
+    """
+
+    id: str
+    title: str
+    evidence: str
+    advice: str
+    processes: tuple[dict[str, Any], ...] = ()
+    cost_ns: int | None = None
+    kernel_log: tuple[str, ...] = ()
+
+
+@attrs.frozen(kw_only=True)
+class LongStall:
+    """A time in which a process's queues were stopped on at least one GPU.
+
+    `offset_ns` counts from the start of its host's trace. `host_activity` has the memory
+    counters that rose meanwhile, and `kernel` is one that was running.
+    """
+
+    time_ns: int
+    offset_ns: int
+    duration_ns: int
+    triggers: tuple[str, ...]
+    retries: int
+    outcome: str
+    host_activity: dict[str, int] | None
+    kernel: str | None
+
+
+@attrs.frozen(kw_only=True)
+class Latency:
+    """Of the faults that were seen to end. Percentiles have three significant digits."""
+
+    p50_ns: int
+    p90_ns: int
+    p99_ns: int
+    max_ns: int
+    total_ns: int
+
+
+@attrs.frozen(kw_only=True)
+class Transfers:
+    """Migrations or copies that went one way. Throughput is of those that succeeded."""
+
+    direction: str
+    trigger: str | None
+    count: int
+    size_bytes: int
+    duration_ns: int
+    bytes_per_second: int | None
+    failed: int
+    unfinished: int
+
+
+@attrs.frozen(kw_only=True)
+class DriverTotals:
+    """The rise of the driver's own counters. `agrees` is None where there is nothing to compare."""
+
+    stalled_ns: int | None
+    faults: int | None
+    bytes_to_gpu: int | None
+    bytes_to_host: int | None
+    agrees: bool | None
+
+
+@attrs.frozen(kw_only=True)
+class Calls:
+    """The runs of one kernel or API function. Times are of those that finished."""
+
+    name: str | None
+    count: int
+    total_ns: int
+    longest_ns: int
+    unfinished: int
+
+
+@attrs.frozen(kw_only=True)
+class KernelCalls(Calls):
+    """With what overlapped them, counted once for each dispatch that it overlapped."""
+
+    faults: int | None
+    migrations: int | None
+    migrated_bytes: int | None
+    stalls: int | None
+    stalled_ns: int | None
+    counters: dict[str, int]
+
+
+@attrs.frozen(kw_only=True)
+class ProcessReport:
+    """One process. `stalls` includes the `unmeasured_stalls`, whose end was lost."""
+
+    host: str | None
+    pid: int
+    name: str | None
+    job: str | None
+    rank: int | None
+    container: str | None
+    exited: bool
+    observed_ns: int
+    stalls: int | None
+    stalled_ns: int | None
+    longest_stall_ns: int | None
+    retries: int | None
+    unmeasured_stalls: int | None
+    longest_stalls: tuple[LongStall, ...]
+    faults: int | None
+    fault_latency: Latency | None
+    bytes_to_gpu: int | None
+    bytes_to_host: int | None
+    migrations: tuple[Transfers, ...]
+    unmaps: int | None
+    driver: DriverTotals | None
+    kernels: tuple[KernelCalls, ...]
+    api_calls: tuple[Calls, ...]
+    copies: tuple[Transfers, ...]
+
+
+@attrs.frozen(kw_only=True)
+class Site:
+    """A place in the code, and how often it was sampled. `object` is the file that is mapped."""
+
+    count: int
+    ip: int
+    object: str | None
+    function: str | None
+    file: str | None
+    line: int | None
+
+
+@attrs.frozen(kw_only=True)
+class HotRange:
+    """Adjacent addresses that moved about equally often.
+
+    `returned_by` counts the migrations to the host by trigger. `mapping` is a path, a name such
+    as "[heap]", or "[anonymous]". `pulled_back_by` is the code whose access brought it back.
+    """
+
+    host: str | None
+    pid: int
+    address: int
+    size_bytes: int
+    round_trips: int
+    bytes_to_gpu: int
+    bytes_to_host: int
+    duration_ns: int
+    faults: int
+    first_ns: int
+    last_ns: int
+    returned_by: dict[str, int]
+    mapping: str | None
+    pulled_back_by: tuple[Site, ...]
+
+
+@attrs.frozen(kw_only=True)
+class CounterTotal:
+    """A perf counter's rise. Below a `running_share` of 1, it is an estimate."""
+
+    name: str
+    total: float | None
+    unit: str | None
+    running_share: float | None
+
+
+@attrs.frozen(kw_only=True)
+class SampleTotal:
+    """How often an event was sampled, and where most often."""
+
+    event: str | None
+    count: int
+    sites: tuple[Site, ...]
+
+
+@attrs.frozen(kw_only=True)
+class HostReport:
+    """One boot of one host. `duration_ns` leaves out the time between its recordings."""
+
+    host: str | None
+    start_ns: int | None
+    start_unix_ns: int | None
+    duration_ns: int
+    command: tuple[str, ...] | None
+    gpus: tuple[Gpu, ...]
+    resets: int | None
+    vm_faults: int | None
+    throttles: int | None
+    settings: dict[str, str]
+    host_activity: dict[str, int] | None
+    counters: tuple[CounterTotal, ...]
+    samples: tuple[SampleTotal, ...]
+
+
+@attrs.frozen(kw_only=True)
+class Loss:
+    """What one place lost. `count` is None if any of its `reports` could not say how much."""
+
+    host: str | None
+    where: str
+    reports: int
+    count: int | None
+    kinds: tuple[str, ...] | None
+
+
+@attrs.frozen(kw_only=True)
+class Report:
+    """`summary` is the answer, in a sentence. The worst process and finding come first.
+
+    `complete` says that no input was cut short or damaged. With `lower_bounds`, events are or may
+    be missing for that or another reason.
+    """
+
+    summary: str
+    complete: bool
+    lower_bounds: bool
+    simulated: bool
+    findings: tuple[Finding, ...]
+    notes: tuple[Finding, ...]
+    losses: tuple[Loss, ...]
+    hosts: tuple[HostReport, ...]
+    processes: tuple[ProcessReport, ...]
+    ranges: tuple[HotRange, ...]
+
+    def to_dict(self) -> dict[str, Any]:
+        """What `report --json` prints."""
+        plain: dict[str, Any] = _plain(self)
+        return plain
+
+
+def _plain(value: Any) -> Any:
+    if value is None or isinstance(value, int | str | float):
+        return value
+    if isinstance(value, tuple):
+        return [_plain(item) for item in value]
+    if isinstance(value, dict):
+        return dict(value)
+    return {field.name: _plain(getattr(value, field.name)) for field in attrs.fields(type(value))}

@@ -1,0 +1,1 @@
+"""A report for people: on a terminal, and as a page. Both print the tables of `sections`."""

@@ -1,0 +1,67 @@
+"""kfd-tracer report"""
+
+import contextlib
+import json
+import sys
+from typing import Any
+
+import click
+
+from tracer.cli import inputs, summary
+from tracer.cli.messages import say
+from tracer.cli.plan import with_options
+
+
+@click.command("report")
+@click.option("--full", is_flag=True, help="Show every row, not only what fits the screen.")
+@click.option("--json", "as_json", is_flag=True, help="Print everything as one JSON object.")
+@click.option(
+    "--html",
+    metavar="OUT",
+    type=click.Path(readable=False),
+    help="Also write a self-contained page, with a timeline and a picture of addresses by time.",
+)
+@click.option("--force", is_flag=True, help="Write the page over an existing file.")
+@with_options(summary, inputs)
+def command(**options: Any) -> int:
+    """Say what stalled or slowed a job, and why.
+
+    FILE is a recording, a text log of driver lines, a folder of them, or - for standard input.
+    Several are merged.
+    """
+    html = options["html"]
+    if html == "-" and options["as_json"]:
+        raise click.UsageError("--json and --html - both need standard output: name a file")
+    summary.use_one_thread()
+    with inputs.open_inputs(options) as opened:
+        if html is None:
+            report = summary.analyse(opened)[0]
+        else:
+            from tracer.analysis.views import page
+            from tracer.analysis.views.spool import Spool
+
+            opened.check_output(html, force=options["force"])
+            with contextlib.closing(Spool()) as spool:
+                report, state, assembly = summary.analyse(opened, spool)
+                _write(html, page.render(report, state, assembly, spool), force=options["force"])
+        try:
+            if options["as_json"]:
+                json.dump(report.to_dict(), sys.stdout, indent=2)
+                print(flush=True)
+            elif html != "-":
+                summary.show_report(report, full=options["full"])
+        except BrokenPipeError:  # as in `| head`, which must not hide a condition that holds
+            summary.discard_stdout()
+        status = summary.judge(report, options["conditions"])
+    return status
+
+
+def _write(path: str, page: str, *, force: bool) -> None:
+    from tracer.recording.output import Output
+
+    if path == "-":
+        sys.stdout.buffer.write(page.encode())
+        return
+    with contextlib.closing(Output(path, force=force)) as output:
+        output.write(page.encode())
+    say(f"wrote {path}")
