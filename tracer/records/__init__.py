@@ -37,6 +37,7 @@ from tracer.records.runtime import (
     Copy,
     DispatchCounters,
     Kernel,
+    KernelSymbol,
 )
 from tracer.records.stream import Lost, Notice, Unknown
 
@@ -54,6 +55,7 @@ __all__ = [
     "HostSettings",
     "Kernel",
     "KernelLog",
+    "KernelSymbol",
     "Lost",
     "Mapping",
     "MigrateEnd",

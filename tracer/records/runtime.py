@@ -34,7 +34,11 @@ class Copy(_Activity):
 
 @attrs.frozen(kw_only=True)
 class Kernel(_Activity):
-    """A kernel's run on the GPU. `grid` counts work-items."""
+    """A kernel's run on the GPU. `grid` counts work-items.
+
+    It was queued at `dispatch_ns`, began at `time_ns`, and was seen to have finished at
+    `complete_ns`. Without a duration, `time_ns` is `dispatch_ns`.
+    """
 
     kind = "kernel"
     name: str | None
@@ -49,7 +53,7 @@ class Kernel(_Activity):
 
 @attrs.frozen(kw_only=True)
 class DispatchCounters(Record):
-    """The GPU's counters over one kernel."""
+    """The GPU's counters over one kernel, with that `Kernel`'s identity and times."""
 
     kind = "dispatch_counters"
     pid: I32
@@ -57,6 +61,12 @@ class DispatchCounters(Record):
     correlation_id: U64 | None = None
     duration_ns: int | None
     counters: dict[str, int]
+    name: str | None = None
+    tid: I32 | None = None
+    gpu_id: U32 | None = None
+    queue_id: U64 | None = None
+    dispatch_ns: int | None = None
+    complete_ns: int | None = None
 
 
 @attrs.frozen(kw_only=True)
@@ -81,7 +91,23 @@ class CodeObjectUnload(Record):
     code_object_id: U64
 
 
+@attrs.frozen(kw_only=True)
+class KernelSymbol(Record):
+    """Where a kernel is in its code object. It is recorded at the kernel's first dispatch.
+
+    `address` and `size_bytes` are its instructions. A dispatch names `descriptor_address`.
+    """
+
+    kind = "kernel_symbol"
+    pid: I32
+    code_object_id: U64
+    name: str
+    descriptor_address: U64
+    address: U64 | None = None
+    size_bytes: U64 | None = None
+
+
 KINDS: tuple[type[Record], ...] = (
     *(ApiCall, Copy, Kernel, DispatchCounters),
-    *(CodeObjectLoad, CodeObjectUnload),
+    *(CodeObjectLoad, CodeObjectUnload, KernelSymbol),
 )

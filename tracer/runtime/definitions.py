@@ -1,0 +1,134 @@
+"""Counter names, from the definitions that come with the user's ROCm.
+
+An id means different things on different chips, so a name is known only if the file gives it for
+that very architecture. ROCm has had three layouts: two in YAML, and before them one that only
+looks like XML.
+"""
+
+import os
+import re
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from tracer.errors import remedy
+
+MAX_FILE_BYTES = 16 << 20
+# The variable is the one that ROCm's own profilers read.
+OVERRIDE = "ROCPROFILER_METRICS_PATH"
+_NAMES = ("counter_defs.yaml", "config.yaml", "basic_counters.xml", "gfx_metrics.xml")
+_FOLDERS = (
+    "share/rocprofiler-sdk",
+    "libexec/rocprofiler/counters",
+    "lib/rocprofiler",
+    "rocprofiler/lib",
+)
+_TAG = re.compile(r'<(/?\w+)((?:"[^"\n]*"|[^<>"\n])*+)>')
+_ATTRIBUTE = re.compile(r'\b(\w++)=(?:"([^"]*)"|(\S+))')
+
+
+class Definitions(NamedTuple):
+    """One architecture's: each name's block and id, or the formula that derives it from others."""
+
+    path: Path | None
+    events: dict[str, tuple[str, int]]
+    formulas: dict[str, str]
+    problem: str | None = None  # why there are none, if a file could not be read
+
+
+_Row = tuple[str, str, Mapping[str, Any]]  # an architecture, a name, and what it is there
+
+
+def _yaml_rows(text: str) -> Iterator[_Row]:
+    import yaml
+
+    # libyaml recurses on the C stack, and no real file nests more than a few levels.
+    loader, depth = getattr(yaml, "CSafeLoader", yaml.SafeLoader), 0
+    try:
+        for event in yaml.parse(text, loader):
+            depth += isinstance(event, yaml.CollectionStartEvent)
+            depth -= isinstance(event, yaml.CollectionEndEvent)
+            if depth > 32:
+                raise ValueError("it is nested too deeply")
+        document = yaml.load(text, loader)
+    except yaml.YAMLError as error:
+        mark = getattr(error, "problem_mark", None)
+        raise ValueError("it is not YAML" + (f" at line {mark.line + 1}" if mark else "")) from None
+    if "rocprofiler-sdk" in document:
+        for counter in document["rocprofiler-sdk"].get("counters", ()):
+            for definition in counter.get("definitions", ()):
+                for architecture in definition["architectures"]:
+                    yield architecture, str(counter["name"]), definition
+    else:
+        for name, counter in document.items():
+            if isinstance(counter, dict):
+                for architectures, definition in counter.get("architectures", {}).items():
+                    for architecture in architectures.split("/"):
+                        yield architecture, str(name), definition
+
+
+def _xml_rows(text: str, wanted: Collection[str]) -> Iterator[_Row]:
+    sections: dict[str, list[dict[str, str]]] = {}
+    bases: dict[str, str] = {}
+    section: list[dict[str, str]] = []
+    for tag, rest in _TAG.findall(re.sub(r"(?m)^[ \t]*#.*", "", text)):
+        attributes = {key: quoted or bare for key, quoted, bare in _ATTRIBUTE.findall(rest)}
+        if tag == "metric":
+            section.append(attributes)
+        elif tag != "/metric":
+            section = [] if tag[0] == "/" else sections.setdefault(tag, [])
+            bases.setdefault(tag, attributes.get("base", tag))
+    if not any(sections.values()):
+        raise ValueError("it defines no counter")
+    for architecture in wanted:
+        lineage = {architecture: None}
+        while (base := bases.get(next(reversed(lineage)), architecture)) not in lineage:
+            lineage[base] = None
+        for ancestor in reversed(lineage):
+            for metric in sections.get(ancestor, ()):
+                yield architecture, metric["name"], metric
+
+
+def _read(path: Path, wanted: Collection[str]) -> dict[str, Definitions]:
+    found = {architecture: Definitions(path, {}, {}) for architecture in wanted}
+    try:
+        with path.open("rb") as file:
+            data = file.read(MAX_FILE_BYTES + 1)
+        if len(data) > MAX_FILE_BYTES:
+            raise ValueError("it is over 16 MiB")
+        wide = data[:2] in (b"\xff\xfe", b"\xfe\xff")
+        text = "\n".join(data.decode("utf-16" if wide else "utf-8-sig", "replace").splitlines())
+        rows = _xml_rows(text, wanted) if path.suffix == ".xml" else _yaml_rows(text)
+        for architecture, name, facts in rows:
+            if architecture not in found:
+                continue
+            if "block" in facts and "event" in facts:
+                found[architecture].events[name] = str(facts["block"]), int(facts["event"])
+            elif formula := facts.get("expression") or facts.get("expr"):
+                found[architecture].formulas[name] = formula if isinstance(formula, str) else "?"
+    except OSError as error:
+        cause = remedy(error)
+    except (ValueError, TypeError, KeyError, AttributeError, OverflowError) as error:
+        cause = str(error) if type(error) is ValueError else "its layout is not one that we know"
+    else:
+        return found
+    problem = f"cannot read the counter definitions {path}: {cause}"
+    return dict.fromkeys(wanted, Definitions(path, {}, {}, problem))
+
+
+def read_definitions(
+    architectures: Collection[str], installations: Iterable[Path], environment: Mapping[str, str]
+) -> dict[str, Definitions]:
+    """For each architecture, those of the first file that has any."""
+    folders = [Path(environment[OVERRIDE])] if environment.get(OVERRIDE) else []
+    folders += (root / folder for root in installations for folder in _FOLDERS)
+    found = {architecture: Definitions(None, {}, {}) for architecture in architectures}
+    for path in (folder / name for folder in folders for name in _NAMES):
+        wanted = [
+            architecture
+            for architecture, known in found.items()
+            if not (known.events or known.problem)
+        ]
+        if wanted and os.path.isfile(path):
+            found |= _read(path, wanted)
+    return found

@@ -1,0 +1,220 @@
+/* Copies. Each keeps the job's own signal, so the job's timing of it is untouched, and we read the
+ * same stamps before the signal is used again. Copies that share a signal overwrite each other's
+ * stamps, and so have no duration. */
+#include "shim.h"
+
+#include <stdlib.h>
+
+#define MAX_RUNNING 16384
+#define CLOCK_SLACK_NS 1000000000
+enum { POINTER_UNKNOWN, POINTER_ALLOCATED, POINTER_PINNED };
+enum { HOST_TO_DEVICE = 1, DEVICE_TO_HOST };
+
+struct copy {
+    struct copy *next, **link; /* among all that are running */
+    struct copy *sibling;      /* on the same signal */
+    struct watch *watch;
+    struct signal *signal;
+    int64_t first_value, submitted_ns;
+    uint32_t slot;
+    bool shared, submitting;
+};
+
+static struct copy *running;
+static uint32_t running_count;
+static bool timing;
+
+static uint32_t id_of(handle agent) {
+    struct gpu *gpu = gpu_of(agent);
+    return gpu ? gpu->id : 0;
+}
+
+static uint32_t owner_of(const void *pointer) {
+    struct {
+        uint32_t size, type;
+        uint64_t addresses[2], bytes, user_data;
+        handle owner;
+    } info = {.size = sizeof info};
+    if (hsa.pointer_info(pointer, &info, NULL, NULL, NULL)) return NO_U32;
+    return info.type == POINTER_UNKNOWN || info.type == POINTER_PINNED ? 0 : id_of(info.owner);
+}
+
+static uint32_t begin(uint64_t size, uint32_t from, uint32_t to, int64_t time_ns) {
+    struct thread *thread = this_thread();
+    uint32_t slot = ring_reserve(&ring, &thread->run, COPY);
+    if (slot == NO_SLOT) return slot;
+    ring.entries[slot] = (struct entry){
+        .type = COPY, .time_ns = time_ns, .duration_ns = NO_TIME, .tid = thread->tid,
+        .correlation_id = thread->call ? thread->call : NO_U64,
+        .size_bytes = size, .gpu_id = from, .dst_gpu_id = to};
+    ring_begin(&ring, slot);
+    return slot;
+}
+
+static void finish(struct copy *copy, int outcome) {
+    struct copy **link = &copy->watch->copies;
+    while (*link != copy) link = &(*link)->sibling;
+    *link = copy->sibling;
+    if ((*copy->link = copy->next)) copy->next->link = copy->link;
+    STORE(&running_count, running_count - 1);
+    if (copy->slot != NO_SLOT) {
+        ring.entries[copy->slot].outcome = outcome;
+        ring_finish(&ring, copy->slot);
+    }
+    free(copy);
+}
+
+/* The stamps tell better than the value, which the job may have set again already. */
+static bool has_finished(const struct copy *copy) {
+    if (copy->submitting) return false;
+    int64_t value = LOAD(&copy->signal->value);
+    if (copy->shared) return value <= 0;
+    uint64_t times[2];
+    if (!hsa.copy_time((uintptr_t)copy->signal, times)) {
+        int64_t start = system_ns(times[0]), end = system_ns(times[1]);
+        if (start > copy->submitted_ns - CLOCK_SLACK_NS && start <= end &&
+            end < now_ns() + CLOCK_SLACK_NS && copy->slot != NO_SLOT) {
+            ring.entries[copy->slot].time_ns = start;
+            ring.entries[copy->slot].duration_ns = end - start;
+            return true;
+        }
+    }
+    return value < copy->first_value;
+}
+
+void copies_settle(struct watch *watch, enum occasion occasion) {
+    for (struct copy *copy = watch->copies, *next; copy; copy = next) {
+        next = copy->sibling;
+        if (has_finished(copy)) {
+            finish(copy, OUTCOME_COMPLETE);
+        } else if (occasion == SIGNAL_DESTROYED) {
+            finish(copy, OUTCOME_ORPHANED);
+        } else if (copy->shared && !copy->submitting) {
+            break; /* and so are all the older ones */
+        } else if (occasion == SIGNAL_REUSED) {
+            copy->shared = true;
+        }
+    }
+}
+
+bool copies_collect(void) {
+    if (!LOAD(&running_count)) return false;
+    pthread_mutex_lock(&signals_lock);
+    for (struct copy *copy = running, *next; copy; copy = next) {
+        next = copy->next;
+        if (has_finished(copy)) finish(copy, OUTCOME_COMPLETE);
+    }
+    pthread_mutex_unlock(&signals_lock);
+    return true;
+}
+
+static struct copy *before_submitting(handle signal, uint64_t size) {
+    if (!LOAD(&state.hooked) || !signal || !size) return NULL;
+    bool recording = is_recording();
+    /* Not at start-up: this makes the runtime set up its copy engines. */
+    if (recording && !LOAD(&timing)) STORE(&timing, !hsa.time_copies(true));
+    pthread_mutex_lock(&signals_lock);
+    struct watch *watch = watch_of(signal, recording);
+    if (watch) {
+        copies_settle(watch, SIGNAL_REUSED);
+        watch->dispatch_id = watch->ticks[1] = 0;
+    }
+    struct copy *copy = recording && watch && running_count < MAX_RUNNING ? malloc(sizeof *copy) : NULL;
+    if (copy) {
+        struct signal *stamped = (struct signal *)(uintptr_t)signal;
+        *copy = (struct copy){.next = running, .link = &running, .sibling = watch->copies,
+                              .watch = watch, .signal = stamped, .slot = NO_SLOT,
+                              .first_value = LOAD(&stamped->value), .submitted_ns = now_ns(),
+                              .shared = watch->copies != NULL, .submitting = true};
+        /* Stamps from an earlier use must not pass for this copy's. */
+        if (!copy->shared) stamped->ticks[0] = stamped->ticks[1] = 0;
+        if (running) running->link = &copy->next;
+        running = watch->copies = copy;
+        STORE(&running_count, running_count + 1);
+    } else if (recording) {
+        ring_lose(&ring, COPY);
+    }
+    pthread_mutex_unlock(&signals_lock);
+    return copy;
+}
+
+/* Another thread may have seen the copy finish and destroyed its signal, so look it up again. */
+static int submitted(int status, struct copy *copy, handle signal, uint64_t size, uint32_t from,
+                     uint32_t to) {
+    if (!copy) return status;
+    pthread_mutex_lock(&signals_lock);
+    struct watch *watch = watch_of(signal, false);
+    struct copy *found = watch ? watch->copies : NULL;
+    while (found && found != copy) found = found->sibling;
+    if (found && status) {
+        finish(copy, OUTCOME_ORPHANED); /* it has no entry, and so leaves no record */
+    } else if (found) {
+        copy->slot = begin(size, from, to, copy->submitted_ns);
+        copy->submitting = false;
+    } else if (!status) {
+        ring_lose(&ring, COPY);
+    }
+    pthread_mutex_unlock(&signals_lock);
+    return status;
+}
+
+static int copy_later(void *to, handle to_agent, const void *from, handle from_agent, size_t size,
+                      uint32_t count, const handle *after, handle done) {
+    struct copy *copy = before_submitting(done, size);
+    int status = hsa.copy(to, to_agent, from, from_agent, size, count, after, done);
+    return submitted(status, copy, done, size, id_of(from_agent), id_of(to_agent));
+}
+
+static int copy_on_engine(void *to, handle to_agent, const void *from, handle from_agent,
+                          size_t size, uint32_t count, const handle *after, handle done, int engine,
+                          bool force) {
+    struct copy *copy = before_submitting(done, size);
+    int status =
+        hsa.copy_on_engine(to, to_agent, from, from_agent, size, count, after, done, engine, force);
+    return submitted(status, copy, done, size, id_of(from_agent), id_of(to_agent));
+}
+
+static int copy_box(void *const *to, const void *to_offset, void *const *from,
+                    const void *from_offset, const uint32_t *range, handle agent, int direction,
+                    uint32_t count, const handle *after, handle done) {
+    uint64_t size = to && from && range ? (uint64_t)range[0] * range[1] * range[2] : 0;
+    struct copy *copy = before_submitting(done, size);
+    int status =
+        hsa.copy_box(to, to_offset, from, from_offset, range, agent, direction, count, after, done);
+    if (!copy) return status;
+    return submitted(status, copy, done, size, direction == HOST_TO_DEVICE ? 0 : owner_of(*from),
+                     direction == DEVICE_TO_HOST ? 0 : owner_of(*to));
+}
+
+/* This one has no signal: it is timed on the host. */
+static int copy_now(void *to, const void *from, size_t size) {
+    bool recording = size && to && from && is_recording();
+    uint32_t source = recording ? owner_of(from) : 0, target = recording ? owner_of(to) : 0;
+    int64_t start = now_ns();
+    uint32_t slot = recording ? begin(size, source, target, start) : NO_SLOT;
+    int status = hsa.copy_now(to, from, size);
+    if (slot == NO_SLOT) return status;
+    if (status)
+        ring.entries[slot].outcome = OUTCOME_ORPHANED;
+    else
+        ring.entries[slot].duration_ns = now_ns() - start;
+    ring_finish(&ring, slot);
+    return status;
+}
+
+/* HIP turns timing on and off around its own measurements. */
+static int time_copies(bool on) { return hsa.time_copies(on || LOAD(&timing)); }
+
+void copies_start(void) {
+    running = NULL;
+    running_count = timing = 0;
+    HOOK(copy, copy_later);
+    HOOK(copy_on_engine, copy_on_engine);
+    HOOK(copy_box, copy_box);
+    HOOK(copy_now, copy_now);
+    HOOK(time_copies, time_copies);
+}
+
+void copies_stop(void) {
+    while (running) finish(running, OUTCOME_ORPHANED);
+}

@@ -1,0 +1,117 @@
+/* As much of the HSA runtime's binary interface as the shim uses, so that it builds without ROCm.
+ * Agents, signals, pools, executables and symbols are all 64-bit handles. A status of 0 is success. */
+#ifndef HSA_H
+#define HSA_H
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+typedef uint64_t handle;
+typedef int (*visitor)(handle item, void *data);
+typedef int (*member_visitor)(handle executable, handle item, void *data);
+
+struct table {
+    uint32_t major, size, step, unused;
+    void *slots[];
+};
+
+/* What a signal's handle points at. */
+struct signal {
+    int64_t kind, value;
+    uint64_t mailbox, event;
+    uint64_t ticks[2];
+};
+
+struct hsa_queue {
+    uint32_t type, features;
+    void *packets;
+    handle doorbell;
+    uint32_t size, unused;
+    uint64_t id;
+};
+
+enum {
+    PACKET_VENDOR = 0,
+    PACKET_DISPATCH = 2,
+    PACKET_BARRIER_AND = 3,
+    PACKET_TYPE = 0xff,
+    PACKET_WAITS = 1 << 8, /* it starts only when all before it in the queue have finished */
+    PACKET_RELEASE = 3 << 11,
+    PACKET_SYSTEM_FENCES = 2 << 9 | 2 << 11,
+};
+
+struct packet {
+    uint16_t header, setup, workgroup[3], unused;
+    uint32_t grid[3], segment_sizes[2];
+    uint64_t kernel_object, arguments, reserved;
+    handle completion;
+};
+_Static_assert(sizeof(struct packet) == 64, "AQL packets are 64 bytes");
+#define BARRIER_DEPENDENCY_AT 8
+
+typedef void (*packet_writer)(const struct packet *packets, uint64_t count);
+typedef void (*packet_handler)(const struct packet *packets, uint64_t count, uint64_t index,
+                               void *data, packet_writer write);
+typedef void (*queue_error_handler)(int status, struct hsa_queue *queue, void *data);
+typedef int (*queue_creator)(handle agent, uint32_t size, uint32_t type, queue_error_handler on_error,
+                             void *data, uint32_t private_bytes, uint32_t group_bytes,
+                             struct hsa_queue **out);
+
+/* The runtime's functions as they were before the shim hooked any. Each array is a function's
+ * variants for the memory orders. */
+struct hsa {
+    int (*init)(void);
+    int (*system_info)(int attribute, void *out);
+    int (*iterate_agents)(visitor visit, void *data);
+    int (*agent_info)(handle agent, int attribute, void *out);
+    int (*extension_table)(uint16_t extension, uint16_t major, size_t size, void *out);
+
+    queue_creator queue_create, intercept_create;
+    int (*queue_destroy)(struct hsa_queue *queue);
+    int (*intercept_register)(struct hsa_queue *queue, packet_handler handler, void *data);
+    uint64_t (*add_write_index[4])(struct hsa_queue *queue, uint64_t count);
+    uint64_t (*swap_write_index[4])(struct hsa_queue *queue, uint64_t expected, uint64_t index);
+    int (*time_queue)(struct hsa_queue *queue, int on);
+    int (*dispatch_time)(handle agent, handle signal, uint64_t out[2]);
+
+    int (*signal_create)(int64_t value, uint32_t count, const handle *consumers, handle *out);
+    int (*signal_destroy)(handle signal);
+    int64_t (*signal_wait[2])(handle signal, int test, int64_t value, uint64_t timeout, int hint);
+
+    int (*time_copies)(bool on);
+    int (*copy_time)(handle signal, uint64_t out[2]);
+    int (*copy_now)(void *to, const void *from, size_t size);
+    int (*copy)(void *to, handle to_agent, const void *from, handle from_agent, size_t size,
+                uint32_t count, const handle *after, handle done);
+    int (*copy_on_engine)(void *to, handle to_agent, const void *from, handle from_agent,
+                          size_t size, uint32_t count, const handle *after, handle done, int engine,
+                          bool force);
+    int (*copy_box)(void *const *to, const void *to_offset, void *const *from,
+                    const void *from_offset, const uint32_t *range, handle agent, int direction,
+                    uint32_t count, const handle *after, handle done);
+    int (*pointer_info)(const void *pointer, void *out, void *allocator, void *count, void *agents);
+
+    int (*freeze)(handle executable, const char *options);
+    int (*executable_destroy)(handle executable);
+    int (*iterate_symbols)(handle executable, member_visitor visit, void *data);
+    int (*symbol_info)(handle symbol, int attribute, void *out);
+
+    int (*iterate_pools)(handle agent, visitor visit, void *data);
+    int (*pool_info)(handle pool, int attribute, void *out);
+    int (*allocate)(handle pool, size_t size, uint32_t flags, void **out);
+    int (*release)(void *memory);
+    int (*allow_access)(uint32_t count, const handle *agents, const void *flags, const void *memory);
+};
+extern struct hsa hsa;
+
+/* Puts `function` in the table slot that the member `original` of `hsa` was read from. */
+#define HOOK(original, function)                                                       \
+    do {                                                                               \
+        __typeof__(hsa.original) checked = function;                                   \
+        tables_hook((char *)&hsa.original - (char *)&hsa, (void *)checked);            \
+    } while (0)
+
+/* tables.c */
+bool tables_read(struct table *root); /* false, with a notice, if their version is unknown */
+void tables_hook(size_t member, void *function);
+#endif

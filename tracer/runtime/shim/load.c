@@ -1,0 +1,194 @@
+/* The entry points that the runtime calls, and the thread that looks for finished work. */
+#include "shim.h"
+
+#include <dlfcn.h>
+#include <link.h>
+#include <signal.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+#define BUSY_PAUSE_NS 1000000
+#define IDLE_PAUSE_NS 10000000
+#define CHECK_EVERY_NS 100000000
+#define POPULATE_WRITE 23 /* madvise, from Linux 5.14 */
+
+static __thread struct thread thread;
+static struct {
+    pthread_t thread;
+    pthread_mutex_t lock;
+    pthread_cond_t changed;
+    bool running;
+} collector;
+
+struct thread *this_thread(void) {
+    if (!thread.tid) thread.tid = syscall(SYS_gettid);
+    return &thread;
+}
+
+/* The job's signals must keep going to the job's own threads. */
+bool start_thread(pthread_t *started, void *(*run)(void *), void *argument) {
+    sigset_t all, before;
+    sigfillset(&all);
+    pthread_sigmask(SIG_SETMASK, &all, &before);
+    bool ok = !pthread_create(started, NULL, run, argument);
+    pthread_sigmask(SIG_SETMASK, &before, NULL);
+    if (ok) pthread_setname_np(*started, "kfd-tracer");
+    return ok;
+}
+
+struct search {
+    const char *stem;
+    char *path;
+};
+
+static int match_library(struct dl_phdr_info *library, size_t size, void *data) {
+    (void)size;
+    struct search *search = data;
+    const char *name = library->dlpi_name ? basename(library->dlpi_name) : "";
+    if (strstr(name, search->stem)) search->path = strdup(library->dlpi_name);
+    return search->path != NULL;
+}
+
+void *open_loaded(const char *stem) {
+    struct search search = {stem, NULL};
+    dl_iterate_phdr(match_library, &search);
+    void *library = search.path ? dlopen(search.path, RTLD_LAZY | RTLD_NOLOAD) : NULL;
+    free(search.path);
+    return library;
+}
+
+bool collect(void) {
+    if (!LOAD(&state.hooked)) return false;
+    bool kernels = dispatches_collect();
+    return copies_collect() || kernels;
+}
+
+/* Takes the page faults of a new buffer here and not in the job's calls. Gives how far it got. */
+static size_t touch_buffer(size_t done) {
+    size_t size = (ring.log - (uint8_t *)ring.header) & ~(size_t)0xffff, step = 1 << 20;
+    if (done >= size) return done;
+    if (step > size - done) step = size - done;
+    return madvise((char *)ring.header + done, step, POPULATE_WRITE) ? size : done + step;
+}
+
+static void *run_collector(void *unused) {
+    int64_t busy_at = now_ns(), checked_at = busy_at;
+    size_t touched = 0;
+    pthread_mutex_lock(&collector.lock);
+    while (collector.running) {
+        pthread_mutex_unlock(&collector.lock);
+        touched = touch_buffer(touched);
+        int64_t now = now_ns();
+        if (collect()) busy_at = now;
+        if (now - checked_at > CHECK_EVERY_NS) {
+            checked_at = now;
+            link_check();
+        }
+        struct timespec until;
+        clock_gettime(CLOCK_MONOTONIC, &until);
+        until.tv_nsec += now - busy_at < CHECK_EVERY_NS ? BUSY_PAUSE_NS : IDLE_PAUSE_NS;
+        until.tv_sec += until.tv_nsec / 1000000000;
+        until.tv_nsec %= 1000000000;
+        pthread_mutex_lock(&collector.lock);
+        if (collector.running) pthread_cond_timedwait(&collector.changed, &collector.lock, &until);
+    }
+    pthread_mutex_unlock(&collector.lock);
+    collect();
+    link_check();
+    return unused;
+}
+
+static void start_collector(void) {
+    pthread_condattr_t attributes;
+    pthread_condattr_init(&attributes);
+    pthread_condattr_setclock(&attributes, CLOCK_MONOTONIC);
+    pthread_cond_init(&collector.changed, &attributes);
+    pthread_mutex_init(&collector.lock, NULL);
+    collector.running = true;
+    if (start_thread(&collector.thread, run_collector, NULL)) return;
+    collector.running = false;
+    notice("the job cannot start another thread, so kernels are recorded only when it waits for "
+           "them: raise its limit (ulimit -u)");
+}
+
+/* At exit our hooks go on working, but no thread of ours may meet the runtime's destructors.
+ * exit() may be called from a signal handler, over a lock of ours, so this waits only so long. */
+static void stop_collector(void) {
+    if (!LOAD(&state.hooked) || !LOAD(&collector.running)) return;
+    pthread_mutex_lock(&collector.lock);
+    bool was_running = collector.running;
+    collector.running = false;
+    pthread_cond_signal(&collector.changed);
+    pthread_mutex_unlock(&collector.lock);
+    struct timespec until;
+    clock_gettime(CLOCK_REALTIME, &until);
+    until.tv_sec += 2;
+    if (was_running) pthread_timedjoin_np(collector.thread, NULL, &until);
+}
+
+/* The runtime does not survive a fork. A child that starts it afresh is linked afresh. */
+static void leave_parent(void) {
+    link_forget();
+    hip_forget();
+    state.hooked = collector.running = false;
+    state.forked = true;
+    state.forks++;
+    thread = (struct thread){0};
+}
+
+/* HIP calls this too, and may be loaded only after something else has started the runtime. */
+static int init(void) {
+    int status = hsa.init();
+    if (!status && is_recording()) hip_attach();
+    return status;
+}
+
+static void stay_loaded(void) {
+    Dl_info self;
+    if (dladdr(&collector, &self)) dlopen(self.dli_fname, RTLD_LAZY | RTLD_NOLOAD | RTLD_NODELETE);
+    pthread_atfork(NULL, NULL, leave_parent);
+    atexit(stop_collector);
+}
+
+EXPORT bool OnLoad(struct table *root, uint64_t version, uint64_t failures, const char **failed) {
+    (void)version, (void)failures, (void)failed;
+    static bool loaded_before;
+    if (!loaded_before) stay_loaded();
+    if (!loaded_before || state.forked) {
+        state.forked = false;
+        ring = (struct ring){0};
+        link_open();
+    }
+    loaded_before = true;
+    if (!is_recording() || !tables_read(root)) return true;
+    overflow_is_unsafe = root->major < 2;
+    agents_start();
+    counters_start();
+    code_start();
+    signals_start();
+    copies_start();
+    queues_start();
+    HOOK(init, init);
+    STORE(&state.hooked, true);
+    hip_attach();
+    start_collector();
+    return true;
+}
+
+/* The runtime restores its tables itself. */
+EXPORT void OnUnload(void) {
+    if (!LOAD(&state.hooked)) return;
+    stop_collector();
+    collect();
+    hip_check_rival();
+    STORE(&state.hooked, false);
+    queues_stop();
+    dispatches_stop();
+    counters_stop();
+    copies_stop();
+    signals_stop();
+    code_stop();
+}

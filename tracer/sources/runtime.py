@@ -1,0 +1,217 @@
+"""The source of what the ROCm runtime does inside the job."""
+
+import contextlib
+import ctypes
+import os
+import subprocess
+from collections.abc import Iterator, MutableMapping
+
+import trio
+
+from tracer.clock import now_ns
+from tracer.errors import UnavailableError, remedy
+from tracer.records import DispatchCounters, ProcessExit
+from tracer.records.batch import Batch
+from tracer.runtime import attach, blocks, buffer
+from tracer.runtime import profile as profiles
+from tracer.runtime.link import Door
+from tracer.runtime.profile import Profile
+from tracer.runtime.registry import CodeObjects
+from tracer.sources.ranks import Ranks
+from tracer.trace.feed import LOGGER, Feed
+
+LIST_SECONDS = 0.1
+NEEDS_A_JOB = "the ROCm runtime can be traced only in one job: launch it, or give its pid"
+_ONLY_CODE = (
+    "the ROCm runtime lets a tracer in only as it starts, so only this process's code objects are "
+    "listed: for calls, copies and kernels, start tracing before the job first uses the GPU"
+)
+_NOBODY_CAME = (
+    "no process of the job started the ROCm runtime with our library, so there are no calls, "
+    "copies or kernels: check that it uses the GPU, and that no launcher or container in between "
+    "drops HSA_TOOLS_LIB or the KFD_TRACER_SHIM_ variables"
+)
+
+
+def _runtime_runs_here() -> bool:
+    try:
+        runtime = ctypes.CDLL("libhsa-runtime64.so.1", os.RTLD_NOLOAD)
+    except OSError:
+        return False
+    return not runtime.hsa_system_get_info(0, ctypes.byref(ctypes.c_uint64()))
+
+
+@contextlib.contextmanager
+def _changed(variables: MutableMapping[str, str], changes: dict[str, str | None]) -> Iterator[None]:
+    def apply(values: dict[str, str | None]) -> None:
+        for name, value in values.items():
+            if value is None:
+                variables.pop(name, None)
+            else:
+                variables[name] = value
+
+    before = {name: variables.get(name) for name in changes}
+    apply(changes)
+    try:
+        yield
+    finally:
+        apply(before)
+
+
+class Runtime:
+    """HIP calls, copies, kernels and code objects, from every process of the job that uses a GPU.
+
+    It works on a launched command, and on the calling process if that has yet to use the GPU.
+    Otherwise it lists code objects only. Listed after `Kfd`, it also gets that source the driver's
+    events of the job's children; with `activity=False` it does nothing else.
+
+    `profile` adds the GPU's counters. `buffer_bytes` is each process's room for records that we
+    have not yet taken, at 96 bytes each. `code_objects` is kept up to date as records arrive.
+    """
+
+    def __init__(
+        self,
+        *,
+        activity: bool = True,
+        profile: Profile | None = None,
+        buffer_bytes: int = buffer.DEFAULT_BYTES,
+    ) -> None:
+        if profile is not None and not isinstance(profile, Profile):
+            raise TypeError("profile must be a tracer.runtime.Profile, such as Profile('SQ_WAVES')")
+        if profile and not activity:
+            raise ValueError("a profile needs activity=True")
+        if not buffer.MIN_BYTES <= buffer_bytes <= buffer.MAX_BYTES:
+            raise ValueError("the runtime's buffer must be from 16 KiB to 1 GiB")
+        self.code_objects = CodeObjects()
+        self._activity, self._profile, self._buffer_bytes = activity, profile, int(buffer_bytes)
+
+    async def __call__(
+        self, feed: Feed, *, task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED
+    ) -> None:
+        if feed.pid is None:
+            raise ValueError(NEEDS_A_JOB)
+        kind = feed.target.kind
+        if kind == "command" or (kind == "self" and not _runtime_runs_here()):
+            await self._inject(feed, task_status)
+        elif self._profile:
+            raise UnavailableError("GPU counters must be set up before the job starts: launch it")
+        elif self._activity:
+            await self._list(feed, feed.pid, task_status)
+        else:
+            feed.notice("runtime", "children are followed only from a job's start: launch it")
+
+    async def _inject(self, feed: Feed, task_status: trio.TaskStatus[None]) -> None:
+        kfd = feed.shared.get("kfd")
+        if kfd and kfd.coverage != "process":
+            kfd = None  # its own descriptors get the children's events
+        if not self._activity and not kfd:
+            return
+        reader = buffer.Reader(self._buffer_bytes)
+        variables = feed.target.environment if feed.target.kind == "command" else os.environ
+        settings = await self._check_profile(feed, dict(variables))
+        if self._activity:
+            settings["ENTRIES"] = str(reader.entries)
+        if kfd and kfd.masks:
+            settings["GPUS"] = " ".join(map(str, kfd.gpu_ids))
+            settings["MASKS"] = " ".join(map(str, kfd.masks))
+        try:
+            door = Door()
+        except OSError as error:
+            raise UnavailableError(f"cannot listen for the job: {remedy(error)}") from error
+        with contextlib.closing(door), _changed(variables, door.changes_to(variables, settings)):
+            feed.shared["runtime"] = ranks = Ranks(
+                feed,
+                door,
+                reader=reader if self._activity else None,
+                kfd=kfd,
+                counters=self._profile.counters if self._profile else (),
+                learn=(learner := _Learner(feed, self.code_objects, self._profile)),
+                on_end=self._forget,
+            )
+            self._describe(feed, activity=self._activity, children=bool(kfd))
+            task_status.started()
+            try:
+                await ranks.serve()
+            finally:
+                if feed.target.exit_status is not None:
+                    self._forget(feed.pid)
+                if self._activity and not ranks.arrivals:
+                    feed.notice("runtime", _NOBODY_CAME)
+                elif self._profile and not learner.counted:
+                    feed.notice(
+                        "gpu_counters",
+                        "no kernel was counted: check the patterns and the dispatch range against "
+                        "the kernels in the report",
+                    )
+
+    def _forget(self, pid: int | None) -> None:
+        if pid is not None:
+            self.code_objects.add([ProcessExit(time_ns=now_ns(), pid=pid)])
+
+    def _describe(self, feed: Feed, *, activity: bool, children: bool) -> None:
+        counters = list(self._profile.counters) if self._profile else []
+        feed.describe(runtime={"activity": activity, "children": children, "counters": counters})
+
+    async def _check_profile(self, feed: Feed, variables: dict[str, str]) -> dict[str, str]:
+        if not self._profile:
+            return {}
+        command, its_variables = blocks.probe_command(variables)
+        output = b""
+        with trio.move_on_after(blocks.TIMEOUT_S):
+            done = await trio.run_process(
+                command,
+                env=its_variables,
+                capture_stdout=True,
+                stderr=subprocess.DEVNULL,
+                check=False,
+            )
+            output = done.stdout
+        settings, problems = profiles.check(self._profile, blocks.parse_probe(output, variables))
+        for text in (profiles.WARNING, *(f"some GPUs are not counted: {p}" for p in problems)):
+            feed.notice("gpu_counters", text)
+        return settings
+
+    async def _list(self, feed: Feed, pid: int, task_status: trio.TaskStatus[None]) -> None:
+        watcher = attach.Watcher(pid)
+        try:
+            changes = await trio.to_thread.run_sync(watcher.poll)
+        except UnavailableError as problem:
+            feed.notice("runtime", str(problem))
+            return
+        self._describe(feed, activity=False, children=False)
+        feed.notice("runtime", _ONLY_CODE)
+        failures = 0
+        with contextlib.suppress(UnavailableError):  # the process has gone
+            while True:
+                self.code_objects.add(changes)
+                feed.send_nowait(changes)
+                task_status.started()
+                task_status = trio.TASK_STATUS_IGNORED
+                if (failures := 0 if watcher.is_readable else failures + 1) == 20:
+                    feed.notice("runtime", attach.unreadable(pid))
+                # Looking for the library means reading all of a process's mappings.
+                await trio.sleep(LIST_SECONDS * (1 if watcher.has_runtime else 5))
+                changes = await trio.to_thread.run_sync(watcher.poll)
+        self._forget(pid)
+
+
+class _Learner:
+    """Shows each batch to the registry and to the profile's callback."""
+
+    def __init__(self, feed: Feed, code_objects: CodeObjects, profile: Profile | None) -> None:
+        self.counted = 0
+        self._feed, self._code_objects = feed, code_objects
+        self._callback = profile.callback if profile else None
+
+    def __call__(self, batch: Batch) -> None:
+        self._code_objects.add(batch)
+        self.counted += batch.count(DispatchCounters)
+        try:
+            if self._callback:
+                for counters in batch.records(DispatchCounters):
+                    self._callback(counters)
+        except Exception as error:
+            self._callback = None
+            LOGGER.debug("the profile's callback failed", exc_info=True)
+            text = f"the profile's callback raised {error!r}, and is called no more"
+            self._feed.notice("failure", text)
