@@ -2,10 +2,12 @@
 
 import argparse
 import importlib
+import os
+import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks.harness import Bench
+from benchmarks.harness import ROOT, Bench
 
 AREAS = ("speed", "loss", "perf", "report", "runtime", "export", "fleet")
 BY_HAND = ("soak",)
@@ -18,12 +20,17 @@ options = parser.parse_args()
 if unknown := set(options.areas) - {*AREAS, *BY_HAND}:
     parser.error(f"no such area: {', '.join(sorted(unknown))}")
 
+# Measure the installed package, not the sources beside us.
+sys.path[0] = str(ROOT / "tests")
+
 missed = 0
 for area in options.areas or AREAS:
     print(f"\n## {area}\n\n| Measure | kfd-tracer | Baseline | Target | |\n|---|---|---|---|---|")
     with tempfile.TemporaryDirectory(prefix="kfd-tracer-bench-") as scratch:
+        os.chdir(scratch)
         rounds = 1 if options.quick else options.rounds
         bench = Bench(Path(scratch), rounds=rounds, quick=options.quick)
         importlib.import_module(f"benchmarks.{area}").run(bench)
         missed += bench.missed
+        os.chdir(ROOT)
 print(f"\nTargets missed: {missed}")

@@ -1,5 +1,6 @@
 """A source that needs no GPU."""
 
+import itertools
 import os
 
 import trio
@@ -38,7 +39,9 @@ class SimulatedGpu:
             return
         task_status.started()
         await feed.wait_running()
-        for time_ns, line in scenario.lines(pid, now_ns()):
-            await trio.sleep(max(0, time_ns - now_ns()) / 1e9)
-            decoder.feed(line.encode(), 0)
+        start_ns = now_ns()
+        lines = scenario.lines(pid, start_ns)
+        for ms, group in itertools.groupby(lines, lambda line: (line[0] - start_ns) // 10**6):
+            await trio.sleep(max(0, start_ns + (ms + 1) * 10**6 - now_ns()) / 1e9)
+            decoder.feed("".join(line for _, line in group).encode(), 0)
             feed.send_nowait(decoder.take())
