@@ -22,17 +22,27 @@ def export(bench, source, format):
 
 
 def cluster(folder, hosts, count):
-    """The same `count` events, as recorded by each of so many hosts."""
+    """The same `count` events from each host: a file for each, and one in which they take turns."""
     folder.mkdir()
     with tracer.read(events.recording(count)) as recording:
         batches = list(recording.batches(spans=False))
-    for number in range(hosts):
-        header = attrs.evolve(batches[0].header, host=f"node{number}", trace_id=f"{number:016x}")
-        encoder = Encoder(compress=True)
-        with open(folder / f"node{number}.msgpack.zst", "wb") as file:
-            for batch in batches:
+    headers = [
+        attrs.evolve(batches[0].header, host=f"node{number}", trace_id=f"{number:016x}")
+        for number in range(hosts)
+    ]
+    for header in headers:
+        write(folder / f"{header.host}.msgpack.zst", batches, [header])
+    pieces = [piece for batch in batches for piece in batch.pieces(2000)]
+    return folder, write(folder.with_suffix(".msgpack.zst"), pieces, headers)
+
+
+def write(path, batches, headers):
+    encoder = Encoder(compress=True)
+    with open(path, "wb") as file:
+        for batch in batches:
+            for header in headers:
                 file.writelines(encoder.encode(batch.with_origin(header, batch.end)))
-    return folder
+    return path
 
 
 def compare(bench, name, job, large, small, *, times):
@@ -52,8 +62,8 @@ def run(bench):
         compare(bench, name, lambda path, f=format: export(bench, path, f), large, small, times=10)
 
     hosts, each = (16, 2000) if bench.quick else (256, 40_000)
-    many = cluster(bench.scratch / "many", hosts, each)
-    few = cluster(bench.scratch / "few", hosts // 8, each)
+    many, many_in_one = cluster(bench.scratch / "many", hosts, each)
+    few, few_in_one = cluster(bench.scratch / "few", hosts // 8, each)
     jobs = {
         "Parquet": lambda path: export(bench, path, "parquet"),
         "a report": lambda path: measure([KFD_TRACER, "report", path, "--json"]),
@@ -61,3 +71,5 @@ def run(bench):
     for goal, job in jobs.items():
         name = f"Merge {hosts} hosts of {each:,} events into {goal}, against {hosts // 8}"
         compare(bench, name, job, many, few, times=8)
+    name = f"The same {hosts} hosts, interleaved in one file, into Parquet, against {hosts // 8}"
+    compare(bench, name, jobs["Parquet"], many_in_one, few_in_one, times=8)

@@ -10,7 +10,7 @@ import duckdb
 import pyarrow.parquet as pq
 import pytest
 
-from support import ROOT, cli
+from support import ROOT, cli, open_fds
 from support import exports as made
 from support.exports import GPU, MS, OTHER_GPU, START, UNIX, S
 from support.recordings import write_batches
@@ -24,6 +24,7 @@ SETUP, *QUERIES = re.findall(r"```sql\n(.*?)```", (ROOT / "docs/exports.md").rea
 @pytest.fixture
 def sql(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    os.mkdir("history")
     offline = {"autoinstall_known_extensions": False, "threads": 1}
     with duckdb.connect(config=offline) as database:
         database.execute("set timezone = 'UTC'")
@@ -43,7 +44,7 @@ def busy_host(host, seed):
             at = step * 10 * MS
             for gpu_id in GPU, OTHER_GPU:
                 start = at + rng.randrange(4) * MS
-                found += made.stall(start, start + rng.randrange(5) * MS, pid, gpu_id)
+                found += made.stall(start, start + rng.randrange(1, 5) * MS, pid, gpu_id)
             found += made.fault(at, at + 5 * MS, pid, address=made.HIGH_ADDRESS)
             error, size_bytes = rng.choice([0, 0, None, -12]), 4096 * rng.randrange(1, 99)
             to = 0 if step % 2 else GPU
@@ -95,7 +96,6 @@ def test_the_totals_of_the_queries_equal_the_reports(sql, tmp_path, narrowing):
 
 
 def test_the_queries_read_several_exports_and_kinds_that_never_happened(sql, tmp_path):
-    os.mkdir("history")
     write_batches("quiet.msgpack", made.trace([]))
     cli("export", "quiet.msgpack", "--format", "parquet", "-o", "history/monday")
     assert list(map(sql, QUERIES)) == [[]] * 5
@@ -153,25 +153,39 @@ def test_a_hosts_name_stays_one_folder_and_reads_back(sql, tmp_path):
     assert len(read) == len(folders)
 
 
-def test_interleaved_hosts_lose_nothing_when_files_and_memory_run_out(sql, tmp_path, monkeypatch):
-    monkeypatch.setattr(parquet, "MAX_HELD_BYTES", 100_000)
+@pytest.mark.parametrize(("row_group", "files"), [(1000, 12), (10, 36)])
+def test_interleaved_hosts_lose_nothing_when_files_and_memory_run_out(
+    sql, tmp_path, monkeypatch, row_group, files
+):
+    monkeypatch.setattr(parquet, "MAX_HELD_BYTES", 200_000)
     monkeypatch.setattr(parquet, "MAX_OPEN_FILES", 3)
-    monkeypatch.setattr(parquet, "MAX_ROW_GROUPS", 2)
-    headers, fds = [made.origin(f"n{n}") for n in range(12)], []
+    monkeypatch.setattr(parquet, "ROW_GROUP_RECORDS", row_group)
+    headers = [made.origin(f"n{n}") for n in range(12)]
+    kernels = [made.kernel(step, 1, f"k{step}") for step in range(30)]
+    before = len(open_fds())
 
     def batches():
-        for step in range(30):
+        for kernel in kernels:
             for header in headers:
-                fds.append(len(os.listdir("/proc/self/fd")))
-                yield Batch([made.kernel(step, 1, f"k{step}")], header=header)
-        assert len(list(tmp_path.glob("history/*/*/*"))) > len(headers)
+                assert len(open_fds()) <= before + 3 + 1
+                yield Batch([kernel], header=header)
 
     parquet.write(batches(), "history", [])
-    assert max(fds) - fds[0] == 3
+    assert len(open_fds()) == before
+    assert len(list(tmp_path.glob("history/*/kind=kernel/*"))) == files
     rows = sql("select host, name, time_ns from records('kernel')")
     assert sorted(tuple(row.values()) for row in rows) == sorted(
-        (header.host, f"k{step}", START + step) for header in headers for step in range(30)
+        (header.host, kernel.name, kernel.time_ns) for header in headers for kernel in kernels
     )
+
+
+def test_a_long_file_is_followed_by_another(sql, tmp_path, monkeypatch):
+    monkeypatch.setattr(parquet, "ROW_GROUP_RECORDS", 1)
+    monkeypatch.setattr(parquet, "MAX_ROW_GROUPS", 2)
+    whole = Batch([made.kernel(step, 1) for step in range(5)], header=made.origin())
+    parquet.write(whole.pieces(1), "history", [])
+    files = sorted(tmp_path.glob("history/*/kind=kernel/*"))
+    assert [pq.read_metadata(file).num_rows for file in files] == [2, 2, 1]
 
 
 def test_a_value_that_its_column_cannot_hold_is_named(tmp_path):

@@ -3,9 +3,11 @@
 import contextlib
 import hashlib
 import os
+import pickle
+import tempfile
 import urllib.parse
 from collections.abc import Collection, Iterable
-from typing import Any
+from typing import IO, Any
 
 import attrs
 
@@ -42,8 +44,10 @@ def partition(host: str | None) -> str:
 
 
 @attrs.define
-class _Held:
+class _Group:
+    spilled: list[int] = attrs.Factory(list)  # offsets
     tables: list[Table] = attrs.Factory(list)
+    held_bytes: int = 0  # of `tables`
     records: int = 0
     size_bytes: int = 0
 
@@ -108,44 +112,66 @@ class _Folder:
 
 
 class _Groups:
-    """Gathers each trace's records of each kind into row groups."""
+    """Gathers each trace's records of each kind into row groups.
 
-    def __init__(self, folder: _Folder) -> None:
-        self._folder = folder
-        self._held: dict[Header, dict[type[Record], _Held]] = {}
+    A recording of a whole fleet interleaves more of them than memory holds. Writing those early
+    would make thousands of tiny files, so they wait in `spill`, a file that has no name.
+    """
+
+    def __init__(self, folder: _Folder, spill: IO[bytes]) -> None:
+        self._folder, self._spill = folder, spill
+        self._groups: dict[Header, dict[type[Record], _Group]] = {}
+        self._held: dict[tuple[Header, type[Record]], _Group] = {}  # those with tables in memory
         self._held_bytes = 0
 
     def add(self, table: Table, header: Header) -> None:
-        held = self._held.setdefault(header, {}).setdefault(table.kind, _Held())
+        group = self._groups.setdefault(header, {}).setdefault(table.kind, _Group())
         objects = sum(isinstance(column, list) for column in table.columns.values())
         size_bytes = table.size_bytes() + _TABLE_BYTES + objects * table.length * _OBJECT_BYTES
-        held.tables.append(table)
-        held.records += table.length
-        held.size_bytes += size_bytes
+        group.tables.append(table)
+        group.records += table.length
+        group.size_bytes += size_bytes
+        group.held_bytes += size_bytes
+        self._held[header, table.kind] = group
         self._held_bytes += size_bytes
-        if held.records >= ROW_GROUP_RECORDS:
+        if group.records >= ROW_GROUP_RECORDS or group.size_bytes >= MAX_HELD_BYTES // 2:
             self._write(header, table.kind)
         if self._held_bytes > MAX_HELD_BYTES:
-            self.shrink(MAX_HELD_BYTES // 2)
+            self._make_room()
 
-    def shrink(self, size_bytes: int) -> None:
-        """Write the largest groups, until no more than this is held."""
-        keys = [(header, kind) for header, kinds in self._held.items() for kind in kinds]
-        keys.sort(key=lambda key: self._held[key[0]][key[1]].size_bytes)
-        while self._held_bytes > size_bytes:
-            self._write(*keys.pop())
+    def _make_room(self) -> None:
+        largest_last = sorted(self._held, key=lambda key: self._held[key].held_bytes)
+        while self._held_bytes > MAX_HELD_BYTES // 2:
+            group = self._held[key := largest_last.pop()]
+            if group.held_bytes >= MAX_HELD_BYTES // 8:
+                self._write(*key)
+            else:
+                group.spilled.append(self._spill.seek(0, os.SEEK_END))
+                pickle.dump(Table.join(self._take(*key)), self._spill)
 
-    def end(self, header: Header) -> None:
-        for kind in list(self._held.get(header, ())):
-            self._write(header, kind)
+    def _take(self, header: Header, kind: type[Record]) -> list[Table]:
+        if (group := self._held.pop((header, kind), None)) is None:
+            return []
+        self._held_bytes -= group.held_bytes
+        tables, group.tables, group.held_bytes = group.tables, [], 0
+        return tables
 
     def _write(self, header: Header, kind: type[Record]) -> None:
-        held = self._held[header].pop(kind)
-        if not self._held[header]:
-            del self._held[header]
-        self._held_bytes -= held.size_bytes
-        table = arrow.convert(Table.join(held.tables), header, host=False)
-        self._folder.write(header.host, kind.kind, table)
+        tables = []
+        for offset in self._groups[header].pop(kind).spilled:
+            self._spill.seek(offset)
+            tables.append(pickle.load(self._spill))
+        table = Table.join(tables + self._take(header, kind))
+        self._folder.write(header.host, kind.kind, arrow.convert(table, header, host=False))
+
+    def end(self, header: Header) -> None:
+        for kind in list(self._groups.get(header, ())):
+            self._write(header, kind)
+        self._groups.pop(header, None)
+
+    def end_all(self) -> None:
+        for header in list(self._groups):
+            self.end(header)
 
 
 def write(batches: Iterable[Batch], path: str, kinds: Collection[type[Record]]) -> None:
@@ -154,15 +180,15 @@ def write(batches: Iterable[Batch], path: str, kinds: Collection[type[Record]]) 
     Each of `kinds` that has no records gets a file without rows, so that a query about it gives
     no rows instead of failing to find a file.
     """
-    with contextlib.closing(_Folder(path)) as folder:
-        groups = _Groups(folder)
+    with contextlib.closing(_Folder(path)) as folder, tempfile.TemporaryFile(dir=path) as spill:
+        groups = _Groups(folder, spill)
         for batch in batches:
             for table in batch.tables.values():
                 groups.add(table, batch.header)
             if batch.end:
                 groups.end(batch.header)
                 folder.write(batch.header.host, "trace", arrow.describe(batch.header, batch.end))
-        groups.shrink(0)
+        groups.end_all()
         for kind in kinds:
             if kind.kind not in folder.kinds:
                 empty = arrow.convert(Table(kind, 0, {}), NO_HEADER, host=False)
