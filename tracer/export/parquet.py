@@ -127,13 +127,13 @@ class _Groups:
     def add(self, table: Table, header: Header) -> None:
         group = self._groups.setdefault(header, {}).setdefault(table.kind, _Group())
         objects = sum(isinstance(column, list) for column in table.columns.values())
-        size_bytes = table.size_bytes() + _TABLE_BYTES + objects * table.length * _OBJECT_BYTES
+        size_bytes = table.size_bytes() + objects * table.length * _OBJECT_BYTES
         group.tables.append(table)
         group.records += table.length
         group.size_bytes += size_bytes
-        group.held_bytes += size_bytes
+        group.held_bytes += size_bytes + _TABLE_BYTES
         self._held[header, table.kind] = group
-        self._held_bytes += size_bytes
+        self._held_bytes += size_bytes + _TABLE_BYTES
         if group.records >= ROW_GROUP_RECORDS or group.size_bytes >= MAX_HELD_BYTES // 2:
             self._write(header, table.kind)
         if self._held_bytes > MAX_HELD_BYTES:
@@ -143,7 +143,7 @@ class _Groups:
         largest_last = sorted(self._held, key=lambda key: self._held[key].held_bytes)
         while self._held_bytes > MAX_HELD_BYTES // 2:
             group = self._held[key := largest_last.pop()]
-            if group.held_bytes >= MAX_HELD_BYTES // 8:
+            if group.size_bytes >= MAX_HELD_BYTES // 8:
                 self._write(*key)
             else:
                 group.spilled.append(self._spill.seek(0, os.SEEK_END))
