@@ -5,12 +5,11 @@ latest of those are kept, and kernels are set against them a few tens of thousan
 """
 
 from collections import Counter
-from collections.abc import Iterable
 
 import numpy as np
 
-from tracer import records
 from tracer.analysis.columns import (
+    MAX_GROUPS,
     Groups,
     Index,
     Ints,
@@ -20,7 +19,6 @@ from tracer.analysis.columns import (
     covered,
     ints,
     pick,
-    raw,
     too_many,
 )
 from tracer.analysis.paging import Faults, Moves, lengths_of
@@ -29,7 +27,6 @@ from tracer.analysis.stalls import Stalls
 from tracer.records.table import Table
 
 WINDOW = 300_000  # faults, and migrations, that are kept for kernels and incidents
-MAX_WAITING = 100_000  # dispatches whose name or counters have not come
 LONGEST = 10  # stalls of a process that get a kernel's name
 ANY_GPU = 2**32 - 1
 _SKEW_NS = 10**9  # by which the driver's events may come after a kernel that met them
@@ -45,14 +42,12 @@ class Activity:
         self.unfinished: dict[int, tuple[int, str | None]] = {}  # by machine: its earliest
         self._stalls = stalls
         self._waiting = Recent(5, 10 * WINDOW)  # process, start, end, GPU, name
-        self._fresh = 0
+        self._fresh = self._counted = 0
         # By process and name: count, time, longest, unfinished.
         totals = np.add, np.add, np.maximum, np.add
         self._calls = Groups("API functions in all processes", 2, *totals)
         self._kernels = Groups("kernels in all processes", 2, *totals)
         self._overlaps = Groups("kernels in all processes", 2, *[np.add] * 5)
-        self._dispatches = Recent(3, MAX_WAITING)  # process, dispatch, name
-        self._readings: dict[tuple[int, int], dict[str, int]] = {}
         self._counters: dict[tuple[int, int], Counter[str]] = {}
 
     def add_faults(self, faults: Faults) -> None:
@@ -80,18 +75,20 @@ class Activity:
             )
         self._make_room(table.length)
         self._waiting.add([lives, starts, ends, ints(table, "gpu_id"), names])
-        self._dispatches.add([lives, raw(table, "dispatch_id").view(np.int64), names])
 
-    def add_counters(self, lives: Ints, readings: Iterable[records.DispatchCounters]) -> None:
-        for life, reading in zip(lives.tolist(), readings, strict=True):
-            self._readings[life, reading.dispatch_id] = reading.counters
-        if len(self._readings) > MAX_WAITING // 2:
-            self._name_readings()
+    def add_counters(self, table: Table, lives: Ints) -> None:
+        kernels = zip(lives.tolist(), self.names.of(table, "name").tolist(), strict=True)
+        for kernel, values in zip(kernels, table.values("counters"), strict=True):
+            totals = self._counters.setdefault(kernel, Counter())
+            self._counted -= len(totals)
+            totals.update(values)
+            self._counted += len(totals)
+        if self._counted + len(self._counters) > MAX_GROUPS:
+            raise too_many(MAX_GROUPS, "pairs of a kernel and a GPU counter")
 
     def settle(self, *, final: bool = True) -> None:
         """Count what overlapped the kernels that wait."""
         self._fresh = 0
-        self._name_readings()
         if not self._waiting.length:
             return
         kernels = Index.sorting(self._waiting.take())
@@ -156,9 +153,9 @@ class Activity:
 
     def _overlap(self, life: int, kernels: Rows, faults: Rows, moves: Rows, stalls: Rows) -> None:
         starts, ends, gpus, names = kernels
-        for recent, rows in (self.faults, faults), (self.moves, moves):
-            if recent.dropped and len(rows[0]) and starts[0] < rows[0][0]:
-                self.overran = True
+        for gone in filter(None, (self.faults.dropped, self.moves.dropped)):
+            # Processes are numbered as they are met, so a higher one had nothing there.
+            self.overran |= bool(life <= gone[0].max() and starts[0] <= gone[1].max())
         faulted = np.zeros_like(starts)
         for gpu in np.unique(gpus).tolist():
             rows, here = faults if gpu == ANY_GPU else pick(faults, faults[2] == gpu), gpus == gpu
@@ -173,18 +170,6 @@ class Activity:
             if shared.max() > 0:
                 name = self.names.texts[names[shared.argmax()]]
                 self.running.setdefault((life, int(stops[stall])), name)
-
-    def _name_readings(self) -> None:
-        if not self._readings:
-            return
-        lives, dispatches, names = (column.tolist() for column in self._dispatches.rows())
-        for life, dispatch, name in zip(lives, dispatches, names, strict=True):
-            if (values := self._readings.pop((life, dispatch), None)) is not None:
-                totals = self._counters.setdefault((life, name), Counter())
-                totals.update({key: n for key, n in values.items() if isinstance(n, int)})
-                if len(totals) > 1024:
-                    raise too_many(1024, "GPU counters for one kernel")
-        self._readings = dict(list(self._readings.items())[-MAX_WAITING // 4 :])
 
 
 def _tally(groups: Groups, lives: Ints, names: Ints, lengths: Ints) -> None:

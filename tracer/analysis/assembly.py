@@ -277,8 +277,14 @@ class Assembly:
         for machine, found in members.items():
             if note := gaps.xnack_off(self._hosts[machine], found):
                 yield note
+        search = self._places.search
+        exact = (
+            search.has_all_faults(life, hot.address, hot.size_bytes)
+            for life, found in self.ranges.items()
+            for hot in found
+        )
         limits = {
-            "The coldest ranges were dropped, so ranges have lower bounds": state.ranges.thinned,
+            wording.RANGES_THINNED: state.ranges.thinned or not all(exact),
             "The findings saw only the longest and the latest stalls": state.stalls.thinned,
             "Some mappings were left out, so ranges may have no name": state.mappings.full,
             "What overlapped the longest kernels is a lower bound": state.activity.overran,

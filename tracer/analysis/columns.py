@@ -197,7 +197,7 @@ class Recent:
     def __init__(self, width: int, limit: int) -> None:
         self.parts: deque[Rows] = deque()
         self.length = 0
-        self.dropped = False
+        self.dropped: Rows | None = None  # the last part to go
         self._width, self._limit = width, limit
 
     def add(self, rows: Rows) -> None:
@@ -208,8 +208,8 @@ class Recent:
             rows = joined([self.parts.pop(), rows], self._width)
         self.parts.append(rows)
         while self.length - len(self.parts[0][0]) >= self._limit:
-            self.length -= len(self.parts.popleft()[0])
-            self.dropped = True
+            self.dropped = self.parts.popleft()
+            self.length -= len(self.dropped[0])
 
     def rows(self) -> Rows:
         return joined(self.parts, self._width)

@@ -125,7 +125,7 @@ class Condition(NamedTuple):
 def parse_condition(text: str) -> Condition:
     """From text like "stalled>100ms". The names of JSON fields are taken too."""
     found = re.fullmatch(r"\s*([\w-]+)\s*([<>])\s*([\w.,% ]+?)\s*", text[:200])
-    if not found:
+    if not found or len(text) > 200:
         raise ValueError(
             f"{text!r} is not a condition: write a figure, > or <, and a value, in quotes, "
             "like 'stalled>100ms'"

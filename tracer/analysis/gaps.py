@@ -25,6 +25,7 @@ _WANTED = {
     "migrations": records.MigrateStart,
 }
 _NO_DRIVER = ("no_gpu", "no_access")  # topics of notices
+_PLACES = {"perf": "in perf's rings", "perf_throttle": "to perf's throttling"}
 _REMEDIES = {
     "driver": "Its queue holds 1 to 8 KiB: record with --realtime, or with fewer --events.",
     "sink": "Write to a faster disk, or record fewer --events.",
@@ -70,12 +71,13 @@ class Gaps:
                 sum(loss.count or 0 for loss in losses),
                 sum(loss.reports for loss in losses),
             )
+            place = _PLACES.get(where, f"in the {where}")
             if all(loss.count is not None for loss in losses):
-                title = f"Lost {plural(counted, 'record')} in the {where}"
+                title = f"Lost {plural(counted, 'record')} {place}"
             elif counted:
-                title = f"Lost at least {plural(counted, 'record')} in the {where}"
+                title = f"Lost at least {plural(counted, 'record')} {place}"
             else:
-                title = f"Records may have been lost in the {where}, which cannot say how many"
+                title = f"Records may have been lost {place}, and how many is not known"
             evidence = f"Reported {plural(times, 'time')}. Kinds: {', '.join(list(kinds)[:12])}."
             yield note("lost", title, evidence, _REMEDIES.get(where, ""))
         if self._unknown:
@@ -85,7 +87,7 @@ class Gaps:
 
     def notices(self) -> Iterator[Finding]:
         for notice in self._notices:
-            if notice.topic not in _NO_DRIVER:
+            if notice.topic not in (*_NO_DRIVER, "coverage"):
                 evidence = f"Said while recording, on the topic '{notice.topic}'."
                 yield note("notice", wording.sentence(notice.text), evidence)
 
@@ -111,6 +113,8 @@ class Gaps:
                 "Without it, the driver gives a process only its own events.",
                 "Record as root, or launch the job with kfd-tracer record -- COMMAND.",
             )
+        elif said := next((n.text for n in self._notices if n.topic == "coverage"), None):
+            yield note("partial-coverage", wording.sentence(said), "Said while recording.")
         if missing := [
             k for k, kind in _WANTED.items() if not all(t.asked_for(kind) for t in asked)
         ]:

@@ -66,7 +66,9 @@ def _ping_pong(case: Case, bouncing: list[HotRange]) -> Finding:
 def _storm(case: Case, bouncing: list[HotRange]) -> Finding | None:
     count, size_bytes, cost, first_ns, last_ns = case.pulls
     unexplained = count - sum(hot.returned_by.get("pagefault_cpu", 0) for hot in bouncing)
-    if unexplained < 200 or size_bytes > count << (21 if unexplained >= 1000 else 18):
+    if unexplained < max(200, count // 2) or size_bytes > count << (
+        21 if unexplained >= 1000 else 18
+    ):
         return None
     period = last_ns - first_ns
     if count * SECOND < 50 * period and 100 * cost < period:

@@ -5,12 +5,11 @@ are not matched with each other. The address space is cut at every edge, and a p
 many round trips as the lesser of the migrations that covered it in each direction.
 """
 
-from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 
-from tracer.analysis.columns import HUGE, Groups, Index, Ints, Rows, pick, scramble
+from tracer.analysis.columns import HUGE, Groups, Index, Ints, Mask, Rows, joined, pick, scramble
 from tracer.analysis.paging import TO_GPU, TO_HOST, TTM_EVICTION, Faults, Moves
 from tracer.records.kfd import MIGRATE_TRIGGERS
 from tracer.records.schema import enum_name
@@ -18,7 +17,7 @@ from tracer.records.schema import enum_name
 MAX_RANGES = 200_000  # distinct; past that, the coldest are dropped
 MAX_SEARCHED = 1024  # processes: those whose ranges moved most often
 PER_PROCESS = 20
-_BLOCK_BITS = 21
+_BLOCK = 2 << 20
 
 
 class Range(NamedTuple):
@@ -39,9 +38,10 @@ class Ranges:
         self.thinned = False
         # By process, address, size, and trigger with direction: count, time, first and last start.
         folds = np.add, np.add, np.minimum, np.maximum
-        self._moves = Groups("ranges", 4, *folds, limit=MAX_RANGES, shrink=self._thinner(4))
-        # By process and address: count, first and last start.
-        self._faults = Groups("pages", 2, *folds[1:], limit=MAX_RANGES, shrink=self._thinner(2))
+        self._moves = Groups("ranges", 4, *folds, limit=MAX_RANGES, shrink=self._drop_moves)
+        # By process and address: count, first and last start. Cold pages go on in their blocks.
+        self._faults = Groups("pages", 2, *folds[1:], limit=MAX_RANGES, shrink=self._join_pages)
+        self._blocks = Groups("blocks", 2, *folds[1:], limit=MAX_RANGES, shrink=self._drop_blocks)
 
     def add_moves(self, moves: Moves) -> None:
         ways = moves.triggers * 2 + moves.directions
@@ -56,28 +56,44 @@ class Ranges:
         self._faults.add(faults.lives, faults.addresses, ones, faults.starts, faults.starts)
 
     def search(self) -> "Search":
-        return Search(self._moves.index(), self._faults.index())
+        pages = self._faults.index()
+        return Search(self._moves.index(), pages, self._blocks.index())
 
-    def _thinner(self, counts: int) -> Callable[[Rows], Rows]:
-        def thin(rows: Rows) -> Rows:
-            # Ties go by place, so that the same places stay and both directions stay together.
-            luck = (scramble(rows[0], rows[1] >> _BLOCK_BITS) >> 44) & 0xFFFFF
-            worth = (rows[counts].clip(None, 2**40) << 20) + luck
-            self.thinned = True
-            return pick(rows, np.argpartition(worth, -MAX_RANGES // 2)[-MAX_RANGES // 2 :])
+    def _drop_moves(self, rows: Rows) -> Rows:
+        self.thinned = True
+        return pick(rows, _hotter(rows, rows[4]))
 
-        return thin
+    def _drop_blocks(self, rows: Rows) -> Rows:
+        self.thinned = True
+        return pick(rows, _hotter(rows, rows[2]))
+
+    def _join_pages(self, rows: Rows) -> Rows:
+        hot = _hotter(rows, rows[2])
+        lives, pages, *totals = pick(rows, ~hot)
+        self._blocks.add(lives, pages & -_BLOCK, *totals)
+        return pick(rows, hot)
+
+
+def _hotter(rows: Rows, counts: Ints) -> Mask:
+    # Ties go by place, so that the same places stay and both directions stay together.
+    luck = (scramble(rows[0], rows[1] & -_BLOCK) >> 44) & 0xFFFFF
+    worth, hot = (counts.clip(None, 2**40) << 20) + luck, np.zeros(len(counts), np.bool_)
+    hot[np.argpartition(worth, -MAX_RANGES // 2)[-MAX_RANGES // 2 :]] = True
+    return hot
 
 
 class Search:
-    def __init__(self, moves: Index, faults: Index) -> None:
-        self._moves, self._faults = moves, faults
+    def __init__(self, moves: Index, faults: Index, blocks: Index) -> None:
+        self._moves, self._faults, self._blocks = moves, faults, blocks
+
+    def has_all_faults(self, life: int, start: int, size: int) -> bool:
+        return life not in self._blocks or (start | size) % _BLOCK == 0
 
     def busiest(self) -> list[int]:
         def heat(life: int) -> tuple[int, int]:
             return int(self._moves[life][3].max(initial=0)), int(self._faults[life][1].sum())
 
-        lives = sorted({*self._moves, *self._faults})
+        lives = sorted({*self._moves, *self._faults, *self._blocks})
         return lives if len(lives) <= MAX_SEARCHED else sorted(lives, key=heat)[-MAX_SEARCHED:]
 
     def extents(self, life: int) -> tuple[Ints, Ints]:
@@ -141,7 +157,12 @@ class Search:
         addresses, sizes, ways, counts, lengths, firsts, lasts = rows
         inside = np.minimum(addresses + sizes, end) - np.maximum(addresses, start)
         inward, moved = ways & 1 == TO_GPU, inside * counts
-        pages, faults, *_ = self._faults[life]
+        faults = 0
+        for index, last in (self._faults, end - 1), (self._blocks, end - _BLOCK):
+            places, hits, *_ = index[life]
+            faults += int(
+                hits[np.searchsorted(places, start) : np.searchsorted(places, last, "right")].sum()
+            )
         return Range(
             address=start,
             size_bytes=end - start,
@@ -149,7 +170,7 @@ class Search:
             bytes_to_gpu=int(moved[inward].sum()),
             bytes_to_host=int(moved[~inward].sum()),
             duration_ns=round((lengths * (inside / sizes)).sum()),
-            faults=int(faults[slice(*np.searchsorted(pages, [start, end]))].sum()),
+            faults=faults,
             first_ns=int(firsts.min()),
             last_ns=int(lasts.max()),
             returned_by={
@@ -160,14 +181,15 @@ class Search:
 
     def _most_faulted(self, life: int) -> list[Range]:
         """Where nothing migrates, as on an APU: runs of 2 MiB blocks with faults in them."""
-        pages, counts, firsts, lasts = self._faults[life]
-        blocks = pages >> _BLOCK_BITS
+        both = joined([self._faults[life], self._blocks[life]], 4)
+        pages, counts, firsts, lasts = pick(both, both[0].argsort())
+        blocks = pages // _BLOCK
         runs = np.flatnonzero(np.diff(blocks, prepend=-2) > 1)
         totals, ends = np.add.reduceat(counts, runs), [*runs[1:].tolist(), len(pages)]
         found = []
         for run in np.argsort(-totals, kind="stable")[:PER_PROCESS].tolist():
             rows = slice(runs[run], ends[run])
-            start, end = int(pages[rows][0]), int(blocks[rows][-1] + 1) << _BLOCK_BITS
+            start, end = int(pages[rows][0]), int(blocks[rows][-1] + 1) * _BLOCK
             times = int(firsts[rows].min()), int(lasts[rows].max())
             found.append(Range(start, end - start, 0, 0, 0, 0, int(totals[run]), *times, {}))
         return found

@@ -158,7 +158,7 @@ class State:
             if observer:
                 observer.add_kernels(table, lives)
         elif kind is records.DispatchCounters:
-            self.activity.add_counters(lives, table.records())
+            self.activity.add_counters(table, lives)
         elif kind is records.ApiCall:
             self.activity.add_calls(table, lives)
         elif kind is records.Copy:

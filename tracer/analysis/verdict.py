@@ -10,6 +10,8 @@ from tracer.text import format_duration, format_size, plural
 
 # These stop a job, so they come before whatever only slows it.
 _FATAL = ("gpu-reset", "vm-fault", "stuck-restore")
+# The notes that say that a kind of event could not be seen at all.
+BLIND = ("no-driver", "no-privilege", "not-recorded")
 
 
 def stalled_ns(process: ProcessReport) -> int | None:
@@ -99,12 +101,13 @@ def summary(report: Report, *, narrowed: bool) -> str:
                 "migrations."
             )
     duration = format_duration(max((host.duration_ns for host in report.hosts), default=0))
-    seen = "that was seen" if report.lower_bounds else "here"
+    partial = report.lower_bounds or any(
+        note.id in (*BLIND, "partial-coverage") for note in report.notes
+    )
+    seen = "that was seen" if partial else "here"
     if events := _events(report):
         return f"Nothing {seen} explains a slowdown: {events} in {duration}."
-    blind = [
-        note for note in report.notes if note.id in ("no-driver", "no-privilege", "not-recorded")
-    ]
+    blind = [note for note in report.notes if note.id in BLIND]
     if blind:
         return f"{blind[0].title}."
     if narrowed:

@@ -6,6 +6,8 @@ from collections.abc import Iterable, Mapping
 from tracer.analysis.results import Finding, HotRange, ProcessReport, Site
 from tracer.text import format_duration, format_size
 
+RANGES_THINNED = "The coldest addresses were dropped, so the ranges' figures are lower bounds"
+
 
 def note(id_: str, title: str, evidence: str, advice: str = "") -> Finding:
     return Finding(id=id_, title=title, evidence=evidence, advice=advice)

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
-from tracer.analysis import wording
+from tracer.analysis import verdict, wording
 from tracer.analysis.figures import FIGURES, Figure
 from tracer.analysis.results import Report
 from tracer.analysis.views import screen
@@ -14,7 +14,6 @@ from tracer.analysis.views.sections import Section
 MAX_KERNELS = 5
 _ALWAYS = ("duration", "stalled", "faults", "migrated")
 _EXACT = ("duration", "fault-p50", "fault-p99", "lost")  # that loss does not make lower bounds
-_BLIND = ("no-driver", "no-privilege", "not-recorded")
 
 _Row = tuple[str, Figure, float | None, float | None]
 
@@ -81,7 +80,7 @@ def _ids(report: Report) -> list[str]:
 def _summary(before: Report, after: Report) -> str:
     old, new = _ids(before), _ids(after)
     # What could not be seen afterwards has not been shown to be gone.
-    blind = {note.title for note in after.notes if note.id in _BLIND} - {
+    blind = {note.title for note in after.notes if note.id in verdict.BLIND} - {
         n.title for n in before.notes
     }
     groups = {
@@ -135,6 +134,7 @@ def _change(old: float | None, new: float | None) -> str:
     if old == new or not old:
         return "same" if old == new else "new"
     percent = 100 * (new - old) / old
+    percent = max(percent, -99.9) if new else percent
     if percent >= 900:
         return f"{new / old:,.0f} times"
     return f"{percent:+.{1 if abs(percent) < 10 or (new and percent < -99) else 0}f}%"

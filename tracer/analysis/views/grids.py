@@ -97,8 +97,9 @@ class Residence:
         back, there = counts[TO_HOST] > 0, counts[TO_GPU] > 0
         if self._faults:
             return np.where(back, FAULTED, NOTHING)[:, 1:-1]
-        means = times / counts.clip(1)
-        ends_on_gpu = there & (~back | (means[TO_GPU] > means[TO_HOST]))
+        # Directions alternate, so the last was the commoner one or, in a tie, the later one.
+        lead = counts[TO_GPU] - counts[TO_HOST]
+        ends_on_gpu = (lead > 0) | ((lead == 0) & (times[TO_GPU] > times[TO_HOST]))
         left = np.where(back | there, np.where(ends_on_gpu, ON_GPU, ON_HOST), NOTHING)
         latest = np.maximum.accumulate(np.where(left, np.arange(COLUMNS + 2), 0), axis=1)
         cells = np.take_along_axis(left, latest, axis=1)

@@ -56,7 +56,7 @@ def timeline(
                         _box(lane.style, step * width, y + _LANE - height, width, height, tip)
                     )
             y += _LANE + _GAP
-    for number, (label, time_ns) in enumerate(marks):
+    for number, (label, time_ns) in enumerate(sorted(marks, key=lambda mark: mark[1])):
         x = WIDTH * min(max(axis.place(time_ns), 0), 1)
         parts.append(f'<path class="mark" d="M{x:.1f} {14 * number + 2}V{y - _GAP}"/>')
         parts.append(_text(x + 4, 14 * number + 12, label, "alarm"))
@@ -100,7 +100,7 @@ def addresses(
                 )
     for top in range(0, height - 12, 20 * _ROW):
         if all(abs(top - taken) >= 14 for taken in labels):
-            labels[top] = int(found[top // row])
+            labels[top] = int(found[top // row]) & -1024
     parts += (_text(-8, top + 10, f"{address:#x}", "end code") for top, address in labels.items())
     return _svg(
         "Addresses by time",

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from rich.cells import cell_len, set_cell_size
 
 from tracer.analysis.results import Finding, Report
+from tracer.analysis.verdict import BLIND
 from tracer.analysis.views.sections import Section, remarks, scope, sections
 from tracer.text import plural, printable
 
@@ -16,7 +17,7 @@ LOWER_BOUNDS = "Events are or may be missing, so totals are lower bounds (≥)."
 REQUESTED = "Sizes of migrations are what was requested; less may have moved."
 SIMULATED = "[simulated] "
 # Notes whose cause `record` has already told of.
-_SAID = ("notice", "no-driver", "no-privilege", "not-recorded", "text-log", "xnack-off")
+_SAID = ("notice", "partial-coverage", "text-log", "xnack-off", *BLIND)
 
 
 class Line(NamedTuple):
@@ -32,9 +33,10 @@ class _Detail(NamedTuple):
 
 _DETAILS = [
     *(_Detail(ALL, rows, ALL) for rows in (10, 5, 3)),
-    *(_Detail(explained, rows, ALL) for explained, rows in ((3, 3), (3, 2), (2, 2))),
-    *(_Detail(2, 2, tables) for tables in (7, 6)),
-    *(_Detail(1, 2, tables) for tables in (6, 4, 3)),
+    *(_Detail(3, rows, ALL) for rows in (3, 2)),
+    *(_Detail(3, 2, tables) for tables in (8, 7, 6, 5, 4)),
+    *(_Detail(2, 2, tables) for tables in (4, 3)),
+    *(_Detail(1, 2, tables) for tables in (4, 3)),
     *(_Detail(1, 1, tables) for tables in (3, 2, 1)),
 ]
 _BLANK = Line("")
@@ -57,7 +59,7 @@ def short(report: Report, *, width: int) -> list[Line]:
     told = any(report.summary == f"{note.title}." for note in report.notes)
     lines = [] if told else list(_answer(report, _Detail(1, 3, 1), width))
     if any(p.stalls or p.faults or p.migrations for p in report.processes):
-        lines += _table(sections(report, 3)[0], width, wrap=False)
+        lines += _table(sections(report, 2)[0], width, wrap=False)
         lines += wrapped(LOWER_BOUNDS, width, "aside") if report.lower_bounds else []
     if kernels := [calls for process in report.processes for calls in process.kernels]:
         dispatches = plural(sum(calls.count for calls in kernels), "dispatch", "dispatches")

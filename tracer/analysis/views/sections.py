@@ -55,7 +55,9 @@ def scope(report: Report) -> str:
         min((h.start_unix_ns for h in report.hosts if h.start_unix_ns), default=None)
     )
     place = plural(len(report.hosts), "host") if several else host.host
-    parts = [f"{duration}{f' on {place}' if place else ''}{f' from {start}' if start else ''}"]
+    parts = [
+        f"Traced {duration}{f' on {place}' if place else ''}{f' from {start}' if start else ''}"
+    ]
     gpus = Counter(gpu.architecture or "GPU" for host in report.hosts for gpu in host.gpus)
     parts += (f"{count} x {name}" for name, count in gpus.most_common(3))
     command = "" if several or not host.command else f": {' '.join(host.command)}"
@@ -113,7 +115,7 @@ class _Tables:
         processes = self._report.processes
         seen = [p for p in processes if (p.stalls, p.faults, p.bytes_to_gpu) != (None, None, None)]
         headings = "Process|Stalled|Share|Stalls|Longest|Retries|Faults|To GPU|To host"
-        yield self._table(headings, "<>>>>>>>>", seen, self._process)
+        yield self._table(headings, "<>>>>>>>>", seen, self._process, times=2)
         stalls = [(p, stall) for p in processes for stall in p.longest_stalls[: self._limit]]
         stalls.sort(key=lambda pair: -pair[1].duration_ns)
         yield self._owned(
@@ -125,6 +127,11 @@ class _Tables:
         ranges = [(hot, hot) for hot in self._report.ranges]
         headings = "Hottest ranges|Size|Round trips|Moved|Faults"
         yield self._owned(headings, "<>>>>", ranges, self._range)
+        kernels = self._largest(
+            lambda p: p.kernels, lambda calls: calls.total_ns + (calls.unfinished << 62)
+        )
+        headings = "Kernels|Runs|Time|Longest|Faults|Migrated|Stalled"
+        yield self._owned(headings, "<>>>>>>", kernels, self._kernel)
         moves = self._largest(lambda p: p.migrations, lambda way: way.size_bytes)
         yield self._owned(
             "Migrations|Trigger|Count|Requested|Time|Rate", "<<>>>>", moves, self._transfers
@@ -133,11 +140,6 @@ class _Tables:
         yield self._table(
             "Fault latency|p50|p90|p99|Longest|In all", "<>>>>>", faulted, self._latency
         )
-        kernels = self._largest(
-            lambda p: p.kernels, lambda calls: calls.total_ns + (calls.unfinished << 62)
-        )
-        headings = "Kernels|Runs|Time|Longest|Faults|Migrated|Stalled"
-        yield self._owned(headings, "<>>>>>>", kernels, self._kernel)
         copies = self._largest(lambda p: p.copies, lambda way: way.size_bytes)
         yield self._owned("Copies|Count|Size|Time|Rate", "<>>>>", copies, self._transfers)
         calls = self._largest(lambda p: p.api_calls, lambda calls: calls.total_ns)
@@ -155,9 +157,14 @@ class _Tables:
         return sorted(pairs, key=lambda pair: -size(pair[1]))
 
     def _table(
-        self, headings: str, align: str, items: Sequence[T], row: Callable[[T], list[str]]
+        self,
+        headings: str,
+        align: str,
+        items: Sequence[T],
+        row: Callable[[T], list[str]],
+        times: int = 1,
     ) -> Section:
-        rows = [row(item) for item in items[: self._limit]]
+        rows = [row(item) for item in items[: self._limit * times]]
         return Section(headings.split("|"), align, rows, len(items) - len(rows))
 
     def _owned(
@@ -229,8 +236,13 @@ class _Tables:
         said = [hot.mapping] if hot.mapping else []
         if hot.pulled_back_by:
             said.append(f"pulled back by {', '.join(map(wording.site, hot.pulled_back_by))}")
-        moved = self._size(hot.bytes_to_gpu + hot.bytes_to_host)
-        counts = self._count(hot.round_trips), moved, self._count(hot.faults)
+        least = (
+            "≥"
+            if any(note.title == wording.RANGES_THINNED for note in self._report.notes)
+            else self._least
+        )
+        moved = format_size(hot.bytes_to_gpu + hot.bytes_to_host)
+        counts = (least + text for text in (f"{hot.round_trips:,}", moved, f"{hot.faults:,}"))
         return [f"{hot.address:#x}", format_size(hot.size_bytes), *counts, "; ".join(said)]
 
     def _transfers(self, way: Transfers) -> list[str]:
