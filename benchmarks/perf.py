@@ -11,17 +11,17 @@ from tracer.records import Lost, Sample
 
 
 class Run(NamedTuple):
-    own_s: float  # the recorder's CPU time, less its start-up
+    own_s: float  # the recorder's CPU time, less what it takes for a workload of one page
     workload_s: float
     size_mb: float
     lost: int
 
 
 def _cpu(command):
-    """The CPU time of the recorder, and of the workload, which prints its own."""
+    """The recorder's CPU time from the workload's start to its own exit, and the workload's."""
     usage = measure(command, stderr=subprocess.DEVNULL)
-    workload_s = float(re.search(r"^cpu (\S+)", usage.stdout, re.MULTILINE)[1])
-    return usage.cpu_s - workload_s, workload_s
+    workload_s, before_s = map(float, usage.stdout.split()[-2:])
+    return usage.cpu_s - before_s - workload_s, workload_s
 
 
 def _our_losses(path, faults):
@@ -44,12 +44,12 @@ def run(bench):
         def once():
             path = bench.scratch / name
             command = [*recorder, "-o", path, "--", workload]
-            start_up_s, _ = _cpu([*command, 1])
+            fixed_s, _ = _cpu([*command, 1])
             os.unlink(path)
             own_s, workload_s = _cpu([*command, pages, f"rounds={rounds}"])
             size_mb, lost = path.stat().st_size / 1e6, losses(path, pages * rounds)
             os.unlink(path)
-            return Run(own_s - start_up_s, workload_s, size_mb, lost)
+            return Run(own_s - fixed_s, workload_s, size_mb, lost)
 
         return once
 

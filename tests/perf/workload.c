@@ -5,7 +5,8 @@
  * Each thread or child, or else the main thread, prints "region PID TID ADDRESS" and writes to
  * PAGES fresh pages there, in order, `rounds` times. With `wait`, the threads start,
  * "ready" is printed, and nothing is touched until a byte or the end arrives on stdin; the main
- * thread then leaves first. At the end, "cpu SECONDS" gives its CPU time.
+ * thread then leaves first. At the end, "cpu SECONDS PARENT" gives its CPU time, and what its
+ * parent had used when this process began.
  */
 #include <pthread.h>
 #include <stdio.h>
@@ -59,6 +60,8 @@ int main(int count, char **words)
 {
     long threads = 0, forks = 0, waits = 0;
     pthread_t started[64];
+    clockid_t parent;
+    double parent_seconds = clock_getcpuclockid(getppid(), &parent) ? 0 : seconds(parent);
     pages = atol(words[1]);
     for (int i = 2; i < count; i++) {
         sscanf(words[i], "threads=%ld", &threads);
@@ -88,6 +91,6 @@ int main(int count, char **words)
         pthread_exit(NULL);
     for (long i = 0; i < threads; i++)
         pthread_join(started[i], NULL);
-    dprintf(1, "cpu %f\n", seconds(CLOCK_PROCESS_CPUTIME_ID));
+    dprintf(1, "cpu %f %f\n", seconds(CLOCK_PROCESS_CPUTIME_ID), parent_seconds);
     return 0;
 }

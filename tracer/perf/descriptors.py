@@ -3,7 +3,6 @@
 import contextlib
 import errno
 import os
-import resource
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -42,15 +41,6 @@ def _threads(pid: int) -> set[int]:
         return set(map(int, os.listdir(f"/proc/{pid}/task")))
     except (FileNotFoundError, ProcessLookupError, PermissionError):
         return {pid}  # opening it will say what is wrong
-
-
-def raise_file_limit(scope: Scope) -> bool:
-    """Take what the hard limit allows, unless we are the job, which must see no change."""
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    if soft == hard or scope.pid == os.getpid():
-        return False
-    resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
-    return True
 
 
 def _has_user_part(event: Event) -> bool:
@@ -149,21 +139,15 @@ class Descriptors:
         flags = mode.flags | (syscall.INHERIT if thread != -1 else 0)
         if member.leads:  # the others run whenever it does
             flags |= syscall.DISABLED | (syscall.ENABLE_ON_EXEC if member.waits_for_exec else 0)
-        while True:
-            event = member.event
-            try:
-                attr = syscall.pack(event, mode._replace(flags=flags))
-                return syscall.open_event(attr, thread, cpu, leader_fd)
-            except PermissionError:
-                if event.has_levels or thread == -1 or member.fds or not _has_user_part(event):
-                    raise
-                member.event = event._replace(
-                    flags=event.flags | syscall.USER_ONLY, has_levels=True
-                )
-                self.user_only.append(event.name)
-            except OSError as error:
-                if error.errno != errno.EMFILE or not raise_file_limit(self._scope):
-                    raise
+        event, mode = member.event, mode._replace(flags=flags)
+        try:
+            return syscall.open_event(syscall.pack(event, mode), thread, cpu, leader_fd)
+        except PermissionError:
+            if event.has_levels or thread == -1 or member.fds or not _has_user_part(event):
+                raise
+        member.event = event._replace(flags=event.flags | syscall.USER_ONLY, has_levels=True)
+        self.user_only.append(event.name)
+        return syscall.open_event(syscall.pack(member.event, mode), thread, cpu, leader_fd)
 
     def enable(self, only: Sequence[Opened] | None = None) -> None:
         """Start what does not wait for an exec. If one fails, none is left running."""

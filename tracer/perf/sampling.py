@@ -15,7 +15,7 @@ from typing import NamedTuple
 from tracer.clock import now_ns
 from tracer.errors import UnavailableError, remedy
 from tracer.perf import decoder, events, pmus, refusals, syscall, tasks
-from tracer.perf.descriptors import Descriptors, Opened, Scope, raise_file_limit
+from tracer.perf.descriptors import Descriptors, Opened, Scope
 from tracer.perf.events import Event, Group
 from tracer.perf.ring import Ring
 from tracer.perf.tracepoints import Format
@@ -105,8 +105,6 @@ class Sampling:
             self.close()
             if not isinstance(error, OSError):
                 raise
-            if error.errno == errno.EMFILE and raise_file_limit(scope):
-                return self._open(groups, scope)
             if error.errno not in (errno.EPERM, errno.ENOMEM):
                 raise UnavailableError(f"cannot map perf's rings: {remedy(error)}") from error
             if self.ring_bytes <= mmap.PAGESIZE:

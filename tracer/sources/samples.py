@@ -15,8 +15,9 @@ from tracer.text import format_size
 from tracer.trace.feed import Feed
 
 # Registering with epoll swallows a wakeup that is pending, a full ring gives no more, and a few
-# records give none at all. So no wait is longer than this.
-DRAIN_INTERVAL = 0.05
+# records give none at all. So no wait is longer than this. With a file's own delay, it keeps what
+# `kill -9` can cost under a quarter of a second.
+DRAIN_INTERVAL = 0.08
 # /proc/PID/maps waits for a lock that a stalled process may hold for a long time.
 EXISTING_TIMEOUT = 10.0
 MAX_RING_BYTES = 1 << 30
