@@ -1,6 +1,7 @@
 """Real servers on loopback, and constructed traces, for the always-on and fleet tests."""
 
 import contextlib
+import os
 import signal
 import socket
 import subprocess
@@ -205,3 +206,22 @@ async def check_cancellation_leaks_nothing(run, steps):
         cancelled += scope.cancel_called
         await until(lambda: alive() == before)
     assert cancelled > 3
+
+
+def log_lines(first, count):
+    """Driver lines: stalls of 1 ms, each at a time of its own."""
+    return "".join(
+        f"9 {n * 10**7} -7 {GPU0:x} 0\na {n * 10**7 + 10**6} -7 {GPU0:x} 0\n"
+        for n in range(first, first + count)
+    )
+
+
+def events_in(*paths):
+    with tracer.read(*paths) as recording:
+        return [record for batch in recording.batches(spans=False) for record in batch]
+
+
+def without_module(folder, name):
+    """An environment in which a package is not installed."""
+    (folder / f"{name}.py").write_text(f"raise ModuleNotFoundError(name={name!r})")
+    return os.environ | {"PYTHONPATH": str(folder)}

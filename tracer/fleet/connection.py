@@ -86,7 +86,10 @@ def _explain(error: BaseException, broker: Broker) -> BrokerError:
         step = "check the stream's and the account's limits"
         return BrokerError(f"JetStream says: {broker.scrub(error.description)[:300]}; {step}")
     elif isinstance(error, nats.js.errors.Error | nats.errors.NoRespondersError):
-        return BrokerError("JetStream does not answer; start nats-server with --jetstream")
+        return BrokerError(
+            "JetStream does not answer; start nats-server with --jetstream, and give any stream "
+            f"named {broker.stream} the subject {broker.stream}.>"
+        )
     else:
         if isinstance(error, TimeoutError):
             said = "no answer"

@@ -3,6 +3,7 @@
 Every message starts with its trace's header frame, so a reader can begin at any of them.
 """
 
+import math
 import os
 import re
 from collections.abc import Iterator
@@ -114,7 +115,7 @@ class Unpacker:
         self._finished: dict[str, float] = {}  # the number of the last message
 
     def unpack(self, message: Message, now: float) -> Iterator[Batch]:
-        """Raises InputError for one that cannot be read."""
+        """Raises InputError for one that cannot be read, after cutting its trace short."""
         key = message.key
         trace = self._traces.get(key)
         last = trace.number if trace else self._finished.get(key, 0)
@@ -126,13 +127,20 @@ class Unpacker:
             yield from self._finish(next(iter(self._traces)))
         trace = self._traces.pop(key, None) or _Incoming(_parser(message))
         self._traces[key] = trace
-        is_new = trace.header is None
+        is_late = not trace.header and message.number > last + 1 and (last or self.after_gap)
         if message.number != trace.number + 1:
             trace.heard_of = trace.heard_of or Context()
         trace.number, trace.heard = message.number, now
-        yield from self._read(trace, message)
-        if is_new and trace.header and message.number > last + 1 and (last or self.after_gap):
-            yield Batch([Lost(time_ns=None, where=WHERE)], header=trace.header)
+        try:
+            for batch in self._read(trace, message):
+                yield batch
+                if is_late:  # and that was its header
+                    is_late = False
+                    yield Batch([Lost(time_ns=None, where=WHERE)], header=batch.header)
+        except InputError:  # which leaves its parser in the middle of a message
+            yield from self._finish(key)
+            self._forget(key, math.inf)
+            raise
 
     def expire(self, before: float) -> Iterator[Batch]:
         """End, as cut short, the traces that were last heard from before this time."""
@@ -141,7 +149,7 @@ class Unpacker:
 
     def stop(self) -> Iterator[Batch]:
         """End every trace where we have got to."""
-        for batch in self.expire(float("inf")):
+        for batch in self.expire(math.inf):
             end = batch.end and attrs.evolve(batch.end, complete=True)
             yield batch.with_origin(batch.header, end)
 
@@ -157,8 +165,9 @@ class Unpacker:
             if trace.heard_of:
                 trace.heard_of.learn(batch)
             if batch.end:
-                self._forget(message.key, float("inf"))
-                trace.header = None
+                self._forget(message.key, math.inf)
+                yield batch
+                return
             yield batch
         if message.is_context and trace.heard_of and trace.header:
             known, trace.heard_of = trace.heard_of, None

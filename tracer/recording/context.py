@@ -20,10 +20,11 @@ _KEYS: dict[type[Record], Callable[[Any], Hashable]] = {
     records.TaskName: lambda record: record.tid,
     records.Mapping: lambda record: record.address,
     records.CodeObjectLoad: lambda record: record.code_object_id,
+    records.KernelSymbol: lambda record: record.descriptor_address,
 }
 KINDS = tuple(_KEYS)
 # Where room is short, these go first.
-_DETAILS = (records.TaskName, records.Mapping, records.CodeObjectLoad)
+_DETAILS = (records.TaskName, records.Mapping, records.CodeObjectLoad, records.KernelSymbol)
 
 _Key = tuple[int | None, type[Record], Hashable]
 
@@ -78,16 +79,14 @@ class _Shelf:
 
 
 class Context:
-    """The descriptive records of one trace that still hold. `changes` rises when they change."""
+    """The descriptive records of one trace that still hold."""
 
     def __init__(self) -> None:
-        self.changes = 0
         self._main, self._details = _Shelf(), _Shelf()
         self._arrivals = count()
 
     def learn(self, batch: Batch) -> None:
         for record in batch.records(*KINDS, records.ProcessExit, records.CodeObjectUnload):
-            self.changes += 1
             if isinstance(record, records.CodeObjectUnload):
                 self._details.remove((record.pid, records.CodeObjectLoad, record.code_object_id))
             elif isinstance(record, records.ProcessExit):

@@ -72,12 +72,18 @@ def configure(plan: Plan, options: dict[str, Any]) -> None:
         return
     if not folder:
         raise click.UsageError("--dir needs a folder's name")
+    folder, source = expand_name(folder), options.get("source")
+    if source and os.path.realpath(folder) in (
+        real := os.path.realpath(source),
+        os.path.dirname(real),
+    ):
+        raise click.UsageError("--dir would remove what --from reads: choose another folder")
     from tracer.sinks.flight_recorder import CHEAP_KINDS, FlightRecorder
 
     sizes = {} if max_size is None else {"max_bytes": max_size}
     try:
-        plan.sinks.append(FlightRecorder(expand_name(folder), **sizes))
+        plan.sinks.append(FlightRecorder(folder, **sizes))
     except ValueError as error:
         raise click.UsageError(f"--max-size is too small: {error}, as in 64K or 2G") from None
-    if not options.get("events") and not options.get("source"):
+    if not options.get("events") and source is None:
         plan.kfd_kinds = CHEAP_KINDS
