@@ -13,7 +13,7 @@ import pytest
 import trio
 
 import tracer
-from support import open_fds
+from support import need_program, need_root, open_fds
 from support.host import Seen, puppet, watching, write_counters
 from tracer import records, sources
 from tracer.errors import UnavailableError
@@ -225,3 +225,28 @@ async def test_cancellation_at_every_step_leaks_nothing(target):
 def test_a_senseless_interval_is_refused(interval):
     with pytest.raises(ValueError, match="interval"):
         sources.Host(interval=interval)
+
+
+async def test_an_event_with_a_containers_own_pid_finds_its_process(kfd_proc):
+    """Linux 7.2 and later write such events. Two containers that both have the pid give no name."""
+    need_root()
+    contain = [need_program("unshare"), "--pid", "--fork"]
+    outer = "answer = open('/proc/self/stat').read().split()[0]"
+    with puppet(*contain) as one, puppet(*contain) as two:
+        pids = [int(job.do(outer)) for job in (one, two)]
+        for pid in pids:
+            write_counters(kfd_proc, pid, 7, faults=pid)
+        async with watching(all_processes=True, interval=0.05) as seen:
+            for pid in pids:
+                await seen.wait_for(records.Process, pid=pid, namespace_pid=1)
+            seen.saw(1)
+            write_counters(kfd_proc, pids[0], 7, evicted_ms=1)
+            await seen.wait_for(records.ProcessCounters, pid=pids[0], evicted_ms=1)
+            two.end()
+            shutil.rmtree(kfd_proc / str(pids[1]))
+            await seen.wait_for(records.ProcessExit, pid=pids[1])
+            assert not seen.of(records.Process, pid=1)
+            seen.saw(1)
+            await seen.wait_for(records.ProcessCounters, pid=1, faults=pids[0])
+            await seen.wait_for(records.Mapping, pid=1)
+    assert seen.of(records.Process, pid=1)[0].name.startswith("python")

@@ -8,6 +8,7 @@ import sys
 import trio
 
 import tracer
+from support import TESTS
 from tracer import sources
 
 # Runs each line that it is given, and answers with the value of `answer`.
@@ -54,12 +55,23 @@ def write_counters(root, pid, gpu_id, **values):
             os.replace(root / "new", path)
 
 
+def compiled(script, cache):
+    """A command for Python, with bytecode ready for a script's imports: a guest compiles slowly."""
+    python = ["env", f"PYTHONPATH={TESTS}", f"PYTHONPYCACHEPREFIX={cache}", sys.executable]
+    code = f"import runpy; runpy.run_path({str(script)!r})"
+    subprocess.run(
+        [*python, "-c", code], check=True, env=os.environ | {"PYTHONDONTWRITEBYTECODE": ""}
+    )
+    return python
+
+
 class Seen:
     """A sink that keeps every record, and a source that keeps the feed."""
 
     def __init__(self):
         self.records = []
         self.feed = self.header = None
+        self._arrival = trio.Event()
 
     async def source(self, feed):
         self.feed = feed
@@ -68,6 +80,8 @@ class Seen:
         async for batch in batches:
             self.header = batch.header
             self.records += batch
+            self._arrival.set()
+            self._arrival = trio.Event()
 
     def saw(self, *pids):
         self.feed.shared["host"].saw(pids)
@@ -83,7 +97,7 @@ class Seen:
     async def wait_for(self, kind, **fields):
         with trio.fail_after(60):
             while not (found := self.of(kind, **fields)):
-                await trio.sleep(0.01)
+                await self._arrival.wait()
         return found[-1]
 
 

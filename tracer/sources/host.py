@@ -13,7 +13,7 @@ from tracer.errors import UnavailableError
 from tracer.host import processes
 from tracer.host.outlet import Outlet
 from tracer.host.sampler import Sampler
-from tracer.records import Record
+from tracer.records import ProcessExit, Record
 from tracer.records.batch import Batch
 from tracer.text import decode
 from tracer.trace.feed import Feed
@@ -102,8 +102,7 @@ class _Run:
         coverage = getattr(self._feed.shared.get("kfd"), "coverage", None)
         if coverage != "process" or self._feed.pid is None:
             return False
-        has_shim = "HSA_TOOLS_LIB" in self._feed.target.environment
-        return not has_shim or not processes.has_gpu_children(self._feed.pid)
+        return "runtime" not in self._feed.shared or not processes.has_gpu_children(self._feed.pid)
 
     def _start(self) -> None:
         for name, work in (
@@ -148,7 +147,13 @@ class _Run:
 
     def _send(self, records: Sequence[Record]) -> None:
         batch = Batch(records)
-        self._hand_over(lambda: self._feed.send_nowait(batch))
+        self._hand_over(lambda: self._deliver(batch))
+
+    def _deliver(self, batch: Batch) -> None:
+        if runtime := self._feed.shared.get("runtime"):
+            for exit_ in batch.records(ProcessExit):
+                runtime.finish(exit_.pid)  # a process's last kernels come before its exit
+        self._feed.send_nowait(batch)
 
     def _notice(self, topic: str, text: str) -> None:
         self._hand_over(lambda: self._feed.notice(topic, text))

@@ -12,6 +12,7 @@ from tracer.host.kernel_log import LogReader
 from tracer.host.memory import Memory
 from tracer.host.settings import read_settings
 from tracer.kfd import native, topology
+from tracer.runtime.buffer import SHIM
 
 _EXTRAS = {
     "nats": "nats",
@@ -99,7 +100,7 @@ def _native() -> Check:
 
 
 def _shim() -> Check:
-    if importlib.util.find_spec("tracer.runtime._shim"):
+    if os.path.exists(SHIM):
         return Check("shim", "ok", "the C library for --runtime and --children is built")
     return Check("shim", "gap", "the C library for --runtime and --children is missing", _REBUILD)
 

@@ -50,7 +50,9 @@ def events_known(header: Header, pid: int | None = None) -> frozenset[str]:
     driver = header.settings["kfd"]
     if not isinstance(driver, dict) or driver.get("coverage") == "device":
         return frozenset()
-    if driver.get("coverage") == "process" and pid not in (None, header.pid):
+    runtime = header.settings.get("runtime")
+    has_children = isinstance(runtime, dict) and runtime.get("children")
+    if driver.get("coverage") == "process" and pid not in (None, header.pid) and not has_children:
         return frozenset()
     return _asked(header)
 

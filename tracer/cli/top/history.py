@@ -26,13 +26,23 @@ def _put(points: list[_Point], new: _Point) -> None:
     if len(points) > 1 and points[-1].figures == points[-2].figures == new.figures:
         points.pop()
     points.append(new)
-    # The driver's counter takes in a stall only when it ends. It must have begun that long ago.
-    for index in reversed(range(len(points) - 1)):
-        (time_ns, figures), later = points[index : index + 2]
-        least = later.figures.stalled_ns - (later.time_ns - time_ns)
-        if figures.stalled_ns >= least:
-            break
-        points[index] = _Point(time_ns, figures._replace(stalled_ns=least))
+    if len(points) > 1:
+        _backdate(points)
+
+
+def _backdate(points: list[_Point]) -> None:
+    """The driver's counter takes in a stall only when it ends. It must have begun that long ago."""
+    *earlier, last = points
+    stalled_ns = last.figures.stalled_ns
+    start_ns = round(last.time_ns - (stalled_ns - earlier[-1].figures.stalled_ns))
+    if start_ns >= earlier[-1].time_ns:
+        return
+    index = bisect_left(earlier, start_ns, key=lambda point: point.time_ns)
+    if index and points[index].time_ns != start_ns:
+        points.insert(index, _Point(start_ns, _at(points, start_ns)))
+    for later, (time_ns, figures) in enumerate(points[index:], index):
+        least = max(figures.stalled_ns, stalled_ns - (last.time_ns - time_ns))
+        points[later] = _Point(time_ns, figures._replace(stalled_ns=least))
 
 
 def _at(points: list[_Point], time_ns: float) -> Figures:
@@ -56,7 +66,7 @@ class History:
         for points in self._recent, self._whole:
             _put(points, _Point(self.end_ns, figures))
         del self._recent[:-KEPT]
-        if len(whole := self._whole) > KEPT:
+        while len(whole := self._whole) > KEPT:
             crowded = min(range(1, KEPT), key=lambda i: whole[i + 1].time_ns - whole[i - 1].time_ns)
             del whole[crowded]
 
