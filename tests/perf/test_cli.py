@@ -132,6 +132,13 @@ def test_without_privilege_what_was_asked_for_is_an_error(record, arguments, mes
     assert message in lines[-1]
 
 
+def test_without_privilege_sampling_a_tracepoint_names_the_level_that_allows_it(record):
+    perf.need_tracefs()
+    arguments = ["--no-counters", "--sample", "sched:sched_switch", "--", "true"]
+    (line,) = record(*arguments, before=perf.unprivileged(), status=1)
+    assert "perf_event_paranoid=-1" in line
+
+
 def test_with_cap_perfmon_alone_nothing_is_refused(record):
     need_root()
     before = [word.replace("set=-all", "set=-all,+perfmon") for word in perf.unprivileged()]

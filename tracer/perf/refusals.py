@@ -67,7 +67,7 @@ def _is_anothers(pid: int) -> bool:
     return False
 
 
-def _not_allowed(event: Event, pid: int | None) -> str:
+def _not_allowed(event: Event, pid: int | None, sampling: bool) -> str:
     if not is_privileged():
         if pid is not None and _is_anothers(pid):
             return (
@@ -79,7 +79,7 @@ def _not_allowed(event: Event, pid: int | None) -> str:
             what, level = "it covers the whole machine", 0
         elif not event.flags & syscall.EXCLUDE_KERNEL:
             what, level = "it needs to see kernel mode", 1
-        if event.type == events.TRACEPOINT and (paranoid() or 0) <= level:
+        if event.tracepoint and sampling:
             what, level = "a tracepoint's fields are privileged", -1
         if (paranoid() or 0) > level:
             return f"{what}, and {how_to_allow(level)}"
@@ -115,7 +115,7 @@ def cause(error: OSError, event: Event, pid: int | None, *, sampling: bool = Fal
             "add --cap-add PERFMON or allow the call in its seccomp profile"
         )
     if number in (errno.EPERM, errno.EACCES):
-        return _not_allowed(event, pid)
+        return _not_allowed(event, pid, sampling)
     if number in (errno.ENOENT, errno.ENODEV, errno.ENXIO, errno.EOPNOTSUPP, errno.EINVAL):
         return _not_taken(event, number, sampling)
     files = resource.getrlimit(resource.RLIMIT_NOFILE)[0]

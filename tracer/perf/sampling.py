@@ -29,6 +29,8 @@ MIN_RING, MAX_RING, ALL_RINGS = 256 << 10, 4 << 20, 64 << 20
 MAX_CHANGES_RING = 1 << 20
 # A record's size is a 16-bit number. A ring with less room than this may have refused one.
 _LARGEST_RECORD = 1 << 16
+# Samples that are decoded one by one come in small helpings, since the driver's readers must wait.
+_SLOW_WATERMARK = 64 << 10
 
 # The "dummy" event, which counts nothing.
 _CHANGES = Event("mappings", events.SOFTWARE, 9, flags=syscall.USER_ONLY, has_levels=True)
@@ -133,13 +135,16 @@ class Sampling:
         flags = syscall.SAMPLE_ID_ALL | syscall.USE_CLOCKID | syscall.WATERMARK
         if event is _CHANGES:
             flags |= _CHANGES_FLAGS | self._build_id
+        # Several wakeups come before a ring is full, so a missed one costs nothing.
+        watermark = self._size(event) // 4
+        if self._sample_type(event) & (syscall.CALLCHAIN | syscall.RAW):
+            watermark = min(watermark, _SLOW_WATERMARK)
         return syscall.Mode(
             flags=flags | (syscall.FREQ if event.frequency_hz else 0),
             read_format=self._read_format,
             sample_type=self._sample_type(event),
             period=event.frequency_hz or event.period or 1,
-            # Several wakeups come before a ring is full, so a missed one costs nothing.
-            watermark=self._size(event) // 4,
+            watermark=watermark,
             clock=time.CLOCK_MONOTONIC if event.name in self._monotonic else time.CLOCK_BOOTTIME,
         )
 

@@ -9,7 +9,7 @@ import trio
 from tracer.perf import refusals, ring, sampling, tasks
 from tracer.perf.descriptors import MISSED_THREADS, Scope
 from tracer.perf.names import parse
-from tracer.records import Lost
+from tracer.records import Lost, Sample
 from tracer.records.batch import Batch
 from tracer.text import format_size
 from tracer.trace.feed import Feed
@@ -100,7 +100,8 @@ class Samples:
 
 async def _send_existing(feed: Feed, rings: sampling.Sampling) -> None:
     found = None
-    with trio.move_on_after(EXISTING_TIMEOUT):
+    # Shielded, so that a cancelled trace does not leave the thread behind with a file open.
+    with trio.move_on_after(EXISTING_TIMEOUT, shield=True):
         found = await trio.to_thread.run_sync(tasks.existing, feed.pid, abandon_on_cancel=True)
     feed.send_nowait(rings.names.follow(found or ()))
     if found is None or len(found) >= tasks.MAX_EXISTING:
@@ -113,15 +114,20 @@ async def _send_existing(feed: Feed, rings: sampling.Sampling) -> None:
 
 def _send(feed: Feed, batch: Batch, rings: sampling.Sampling) -> None:
     feed.send_nowait(batch)
-    for where in {lost.where for lost in batch.records(Lost)} if batch.count(Lost) else ():
-        if where == "perf_throttle":
-            feed.notice(
-                where,
+    if not batch.count(Lost):
+        return
+    for lost in batch.records(Lost):
+        if lost.where == "perf_throttle":
+            text = (
                 "the kernel paused sampling, because it was too frequent: use a longer period, "
-                "or raise kernel.perf_event_max_sample_rate",
+                "or raise kernel.perf_event_max_sample_rate"
             )
-        else:
+        elif lost.kinds == (Sample.kind,):
             step = "" if rings.ring_bytes == rings.wanted_bytes else ", or raise ulimit -l"
-            feed.notice(
-                where, f"a perf ring overflowed and lost records: use a longer period{step}"
+            text = f"a perf ring overflowed, so samples are missing: use a longer period{step}"
+        else:
+            text = (
+                "a perf ring overflowed, so mappings are missing and some addresses will have no "
+                "name: trace fewer processes"
             )
+        feed.notice(lost.where, text)

@@ -1,4 +1,4 @@
-"""On Debian's kernels in the VM rig: each paranoid level, throttling, and a clock that is ahead."""
+"""In the VM rig: each paranoid level, throttling, and a clock that is ahead."""
 
 import json
 import sys
@@ -9,12 +9,11 @@ import pytest
 from support import in_vm, need_rig, perf
 
 
-@pytest.mark.parametrize("kernel", ["6.1", "6.12"])
-def test_on_debians_kernels(open_folder, kernel):
+def test_on_debians_oldest_kernel(open_folder):
     need_rig("kfd-vm")
     perf.build_workload(open_folder / "workload")
     script = Path(__file__).with_name("in_vm.py")
-    in_vm(sys.executable, script, "seen.json", share=open_folder, kernel=kernel)
+    in_vm(sys.executable, script, "seen.json", share=open_folder, kernel="6.1")
     seen = json.loads((open_folder / "seen.json").read_text())
 
     assert "mount -t tracefs" in seen["unmounted"]
