@@ -1,5 +1,6 @@
 import os
 import shutil
+import threading
 
 import pytest
 
@@ -153,6 +154,24 @@ async def test_it_counts_what_it_cannot_write_and_carries_on(tmp_path, caplog):
     assert written[0] == reset() and written[-1] == reset(6)
     assert len(written) + reported_lost(r for r in found if r != driver) == 3 + 100 + 900
     assert ["it is a file" in message for message in caplog.messages] == [True, False]
+
+
+async def test_a_stalled_disk_holds_up_no_source_and_its_cost_is_counted(
+    tmp_path, monkeypatch, caplog
+):
+    stalled, moving, sync = threading.Event(), threading.Event(), os.fdatasync
+    monkeypatch.setattr(os, "fdatasync", lambda fd: (stalled.set(), moving.wait(), sync(fd)))
+    batch = Batch(faults(0, 10_000))
+    async with feeding(sinks.FlightRecorder(tmp_path)) as feed:
+        feed.send_nowait([reset()])
+        await until(stalled.is_set)
+        for _ in range(40):
+            feed.send_nowait(batch)
+        moving.set()
+    with tracer.read(tmp_path) as recording:
+        written = sum(batch.count(records.FaultStart) for batch in recording.batches(spans=False))
+        assert 0 < reported_lost(recording.records(records.Lost)) == 400_000 - written
+    assert ["too slow" in message for message in caplog.messages] == [True]
 
 
 async def test_many_traces_share_the_files(tmp_path):

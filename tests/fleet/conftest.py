@@ -11,6 +11,11 @@ def _no_login_of_the_users(monkeypatch):
         monkeypatch.delenv(name)
 
 
+@pytest.fixture(autouse=True)
+def _brief_hold(monkeypatch):
+    monkeypatch.setattr("tracer.fleet.order.HOLD_SECONDS", 0.02)
+
+
 @pytest.fixture
 def broker(tmp_path):
     with NatsServer(tmp_path) as server:

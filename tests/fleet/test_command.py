@@ -61,12 +61,13 @@ def test_every_record_of_four_publishers_arrives_once_though_the_broker_is_kille
         broker.kill()
         send(12, 20)
         for process in follower, *publishers:
-            assert "cannot" in process.stderr.readline()
+            assert any("cannot" in line for line in process.stderr)
         broker.start()
+        for publisher in publishers:
+            assert any("with 0 records given up" in line for line in publisher.stderr)
         send(20, ROUNDS)
         for publisher in publishers:
-            assert "0 records given up" in publisher.communicate()[1]
-            assert publisher.returncode == 0
+            assert (publisher.communicate()[1], publisher.returncode) == ("", 0)
         wait_until(lambda: has_arrived(ROUNDS))
         follower.send_signal(signal.SIGINT)
         assert follower.wait() == 0
@@ -86,7 +87,8 @@ def test_tail_and_top_follow_every_host(broker, tmp_path):
     assert not (tmp_path / "trace.msgpack").exists()
 
     def lines_of(*arguments, until):
-        with running_cli(*arguments, "--from", broker.url, stdout=subprocess.PIPE) as process:
+        arguments += "--from", broker.url, "--history", "1h"
+        with running_cli(*arguments, stdout=subprocess.PIPE) as process:
             text = ""
             while not until(text):
                 line = process.stdout.readline()
@@ -116,7 +118,8 @@ def test_a_secret_reaches_no_file_message_or_line(tmp_path):
                 "true",
                 f"--broker={url.replace('ann:s3cret', '***')}",
             )
-        with running_cli("record", "--from", url, "-o", copy := tmp_path / "copy.msgpack"):
+        copy = tmp_path / "copy.msgpack"
+        with running_cli("record", "--from", url, "--history", "all", "-o", copy):
             wait_until(lambda: any(by_host(copy).values()))
         wrong = url.replace("ann", "bob")
         done = cli("record", "--publish", wrong, "--", "sh", "-c", "echo ran; exit 7", status=7)

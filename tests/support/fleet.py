@@ -1,6 +1,8 @@
 """Real servers on loopback, and constructed traces, for the always-on and fleet tests."""
 
 import contextlib
+import gc
+import operator
 import os
 import signal
 import socket
@@ -194,9 +196,10 @@ async def check_cancellation_leaks_nothing(run, steps):
     def alive():
         # trio keeps idle workers for a while, and names a busy one after its job.
         threads = {t for t in threading.enumerate() if not t.name.startswith("Trio thread")}
-        return open_fds(), threads, trio.lowlevel.current_statistics().tasks_living
+        return len(open_fds()), len(threads), trio.lowlevel.current_statistics().tasks_living
 
     await run()
+    gc.collect()  # what earlier tests left must not make room for a leak
     before, cancelled = alive(), 0
     for step in steps:
         with trio.CancelScope() as scope:
@@ -204,7 +207,7 @@ async def check_cancellation_leaks_nothing(run, steps):
             await run()
         trio.lowlevel.remove_instrument(canceller)
         cancelled += scope.cancel_called
-        await until(lambda: alive() == before)
+        await until(lambda: all(map(operator.le, alive(), before)))
     assert cancelled > 3
 
 

@@ -71,6 +71,7 @@ class Extent(NamedTuple):
 
 
 def _explain(error: BaseException, broker: Broker) -> BrokerError:
+    lowered = str(error).lower()
     said = broker.scrub(str(error).removeprefix("nats: ").strip("'"))[:300]
     if isinstance(error, ssl.SSLCertVerificationError):
         text = f"its certificate is not trusted ({error.verify_message}); check --nats-ca"
@@ -78,9 +79,9 @@ def _explain(error: BaseException, broker: Broker) -> BrokerError:
         text = f"TLS failed ({error.reason}); check --nats-cert and --nats-key"
     elif isinstance(error, nats.errors.SecureConnWantedError):
         text = "it does not offer TLS; turn that on there, or use nats:// and no TLS files"
-    elif "authorization" in said.lower() or "authentication" in said.lower():
+    elif "authorization" in lowered or "authentication" in lowered:
         text = "it refused the login; check the user and password, the token, or --nats-creds"
-    elif "permissions violation" in said.lower():
+    elif "permissions violation" in lowered:
         text = f"{said}; ask for that permission"
     elif isinstance(error, nats.js.errors.APIError) and error.description:
         step = "check the stream's and the account's limits"
@@ -165,20 +166,26 @@ class Connection:
         async def closed() -> None:
             self._broken.set()
 
-        await self._client.connect(
-            f"nats://{address}",
-            name=f"kfd-tracer on {os.uname().nodename}",
-            tls_hostname=name,
-            allow_reconnect=False,
-            max_reconnect_attempts=1,
-            dont_randomize=True,
-            connect_timeout=CONNECT_TIMEOUT,
-            error_cb=failed,
-            closed_cb=closed,
-            **options,
-        )
-        if not self._client.is_connected:
-            raise nats.errors.ConnectionClosedError
+        try:
+            await self._client.connect(
+                f"nats://{address}",
+                name=f"kfd-tracer on {os.uname().nodename}",
+                tls_hostname=name,
+                allow_reconnect=False,
+                max_reconnect_attempts=1,
+                dont_randomize=True,
+                connect_timeout=CONNECT_TIMEOUT,
+                error_cb=failed,
+                closed_cb=closed,
+                **options,
+            )
+            if not self._client.is_connected:
+                raise nats.errors.ConnectionClosedError
+        except (ConnectionError, nats.errors.ConnectionClosedError):
+            # TLS 1.3 refuses our certificate after the handshake, and its alert may not reach us.
+            if "tls" in options:
+                raise BrokerError("it hung up on TLS; check --nats-cert and --nats-key") from None
+            raise
 
     async def _close(self) -> None:
         # Its own close waits to send what is buffered, which a stalled broker never takes.
