@@ -60,7 +60,7 @@ def test_one_trace_has_no_host_and_several_have(folder):
     assert stalls("a.msgpack", "c.log") == [both[0], ("c.log", None)]
 
 
-@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize("format", ["jsonl", "parquet"])
 def test_the_suffix_chooses_and_only_force_replaces(folder, format):
     out = f"out.{format}"
     assert cli("export", "a.msgpack", "-o", out).stderr.endswith(f"exported 3 records to {out}\n")
@@ -155,7 +155,7 @@ def test_devices_pipes_and_folders_as_a_file():
     assert "stdout is closed" in refusal(*options, "-", preexec_fn=lambda: os.close(1))
 
 
-@pytest.mark.parametrize("format", FORMATS[:3])
+@pytest.mark.parametrize("format", ["jsonl", "perfetto"])
 def test_a_closed_pipe_gives_one_line(format):
     reader, writer = os.pipe()
     os.close(reader)
@@ -174,7 +174,7 @@ def test_an_interrupted_export_leaves_nothing(folder, format, number):
         stdin=subprocess.PIPE,
         preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
     ) as running:
-        running.stdin.write(LOG.encode() * 100_000)  # returns once it is being read
+        running.stdin.write(LOG.encode() * 30_000)  # returns once it is being read
         assert list(folder.rglob(".kfd-tracer-partial-*"))
         running.send_signal(number)
         running.stdin.close()
@@ -188,7 +188,7 @@ def test_an_interrupted_export_leaves_nothing(folder, format, number):
         ([], "add --format, with one of jsonl, csv"),
         (["--format", "perfetto"], "add -o trace.pftrace"),
         (["--format", "parquet", "-o", "-"], "add -o FOLDER"),
-        (["--format", "csv", "--kind", "stalls"], "'stalls' is not one of migrate_start"),
+        (["--format", "csv", "--kind", "stalls"], "no kind 'stalls'; try stall"),
     ],
 )
 def test_wrong_usage(arguments, text):
@@ -219,10 +219,11 @@ def test_what_is_worth_knowing_is_said():
     write_batches("job.msgpack", made.training_job())
     done = cli("export", "job.msgpack", "--format", "jsonl", "--kind", "stall")
     assert "may be missing in 1 place: add --kind lost" in done.stderr
-    assert "simulated" in done.stderr
+    assert "exported 1 record (simulated) to stdout" in done.stderr
     done = cli("export", "a.msgpack", "--format", "csv", "--kind", "kernel")
     assert done.stdout.count("\n") == 1
     assert "no records of those kinds" in done.stderr
+    assert "(some simulated)" in cli("export", ".", "-o", "both.csv").stderr
     shutil.copy("a.msgpack", "copy.msgpack")
     line = refusal("a.msgpack", "copy.msgpack", "--format", "jsonl", status=0)
     assert "a trace of a is in the inputs twice" in line

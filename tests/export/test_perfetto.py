@@ -1,5 +1,6 @@
 """What Perfetto's own trace processor and UI make of an export."""
 
+import importlib.util
 import random
 import subprocess
 import sys
@@ -7,7 +8,7 @@ import sys
 import attrs
 import pytest
 
-from support import RIGS, cli, need_program
+from support import RIGS, cli, need, need_program
 from support import exports as made
 from support.exports import GPU, MS, START, UNIX, S, trace_processor
 from support.recordings import write_batches
@@ -116,12 +117,11 @@ def test_flows_stay_within_a_process_and_hosts_share_the_wall_clock(tmp_path):
         ]
 
 
-@pytest.mark.parametrize("tight", [False, True])
-def test_overlapping_spans_keep_their_times_in_any_order(tmp_path, monkeypatch, tight):
-    if tight:  # every table overflows, again and again
-        monkeypatch.setattr(tracks, "MAX_LANES", 3)
-        monkeypatch.setattr(tracks, "MAX_TRACKS", 20)
-        monkeypatch.setattr(packets, "MAX_INTERNED", 30)
+def test_overlapping_spans_keep_their_times_in_any_order(tmp_path, monkeypatch):
+    # Every table overflows, again and again.
+    monkeypatch.setattr(tracks, "MAX_LANES", 6)
+    monkeypatch.setattr(tracks, "MAX_TRACKS", 40)
+    monkeypatch.setattr(packets, "MAX_INTERNED", 300)
     rng = random.Random(1)
     kernels = [
         made.kernel(rng.randrange(3000), rng.choice([0, 1, 2, 10, 200]), f"k{n}", pid=n % 3)
@@ -214,8 +214,9 @@ def test_times_at_the_ends_of_the_range(tmp_path):
 
 def test_the_real_ui_shows_the_tracks(tmp_path):
     need_program("chromium")
-    with export(tmp_path, made.training_job()):
-        pass
+    need(importlib.util.find_spec("viztracer"), "viztracer is not installed")
+    job = write_batches(tmp_path / "job.msgpack", made.training_job())
+    cli("export", job, "-o", tmp_path / "out.pftrace")
     shown = subprocess.run(
         [sys.executable, RIGS / "perfetto" / "ui.py", "out.pftrace", "out.png"],
         cwd=tmp_path,

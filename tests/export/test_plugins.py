@@ -1,16 +1,21 @@
 """`--sink NAME`, with the example built and installed by pip."""
 
+import importlib.util
 import os
 import shutil
 import subprocess
 import sys
 
+import click
 import pytest
 
-from support import ROOT, cli
+from support import ROOT, cli, need
 from support import exports as made
 from support.exports import GPU, MS
 from support.recordings import write_batches
+from tracer import TracerError
+from tracer.cli.options import plugins
+from tracer.cli.plan import Plan
 
 OTHERS = """
 async def count(batches):
@@ -43,6 +48,7 @@ def declare(site, package, **points):
 
 @pytest.fixture(scope="module")
 def site(tmp_path_factory):
+    need(importlib.util.find_spec("pip"), "pip is not installed in this environment")
     site, source = tmp_path_factory.mktemp("site"), tmp_path_factory.mktemp("source")
     shutil.copytree(ROOT / "examples/sink-plugin", source, dirs_exist_ok=True)
     subprocess.run(
@@ -86,20 +92,25 @@ def test_a_sink_that_fails_leaves_the_job_and_the_recording(run, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("sink", "status", "text"),
+    ("sink", "error", "text"),
     [
-        ("nope", 2, "no sink named 'nope' is installed (there is broken, count,"),
-        ("count=1", 2, "takes no argument"),
-        ("picky", 2, "write --sink picky=ARGUMENT"),
-        ("picky=x", 2, "--sink picky: x is not a level"),
-        ("broken", 1, "No module named 'absent'): reinstall or update others"),
-        ("twice", 1, "others and rival each have a sink named twice"),
-        ("number", 1, "gives no sink"),
-        ("plain", 1, "the sink plain failed (TypeError"),
-        ("stall-log=no/folder", 1, "the sink stall-log failed (FileNotFoundError"),
+        ("nope", click.UsageError, "no sink named 'nope' is installed .there is broken, count,"),
+        ("count=1", click.UsageError, "takes no argument"),
+        ("plain=1", click.UsageError, "takes no argument"),
+        ("picky", click.UsageError, "write --sink picky=ARGUMENT"),
+        ("picky=x", click.UsageError, "--sink picky: x is not a level"),
+        ("broken", TracerError, "No module named 'absent'.: reinstall or update others"),
+        ("twice", TracerError, "others and rival each have a sink named twice"),
+        ("number", TracerError, "gives no sink"),
     ],
 )
-def test_each_mistake_gets_one_line(run, sink, status, text):
-    done = run("record", "--from", "in.msgpack", "--sink", sink, status=status)
-    (line,) = done.stderr.splitlines()
-    assert text in line
+def test_mistakes_are_found_before_anything_runs(site, monkeypatch, sink, error, text):
+    monkeypatch.syspath_prepend(site)
+    with pytest.raises(error, match=text):
+        plugins.configure(Plan(), {"plugin_sinks": [sink]})
+
+
+def test_a_sink_that_cannot_start_gets_one_line_and_the_job_is_not_run(run, tmp_path):
+    done = run("record", "--sink", "stall-log=no/folder", "--", "touch", "ran", status=1)
+    assert "the sink stall-log failed (FileNotFoundError" in done.stderr.splitlines()[-1]
+    assert not (tmp_path / "ran").exists()

@@ -26,7 +26,7 @@ Window = tuple[int, int]
 CONTEXT: frozenset[type[records.Record]] = frozenset(
     {
         *(records.Process, records.Mapping, records.TaskName, records.HostSettings),
-        *(records.CodeObjectLoad, records.CodeObjectUnload, records.Notice),
+        *(records.CodeObjectLoad, records.CodeObjectUnload, records.KernelSymbol, records.Notice),
     }
 )
 # What `around` can name, and how to say it.

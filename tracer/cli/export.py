@@ -3,7 +3,6 @@
 import contextlib
 import os
 import signal
-import stat
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, BinaryIO
@@ -13,6 +12,7 @@ import click
 from tracer.cli import inputs as input_options
 from tracer.cli.inputs import Inputs, open_inputs
 from tracer.cli.messages import say
+from tracer.cli.options.target import parse_kinds
 from tracer.cli.plan import with_options
 from tracer.errors import OutputError, remedy
 from tracer.text import plural
@@ -30,15 +30,6 @@ _SUFFIXES = {f".{name}": name for name in FORMATS} | {
     ".perfetto-trace": "perfetto",
 }
 _TEXT_PIECE_RECORDS = 8192
-
-
-def _kinds(context: click.Context, parameter: click.Parameter, texts: Sequence[str]) -> Kinds:
-    from tracer.records.schema import BY_NAME
-
-    names = dict.fromkeys(name.strip() for text in texts for name in text.split(","))
-    if unknown := [name for name in names if name not in BY_NAME]:
-        raise click.BadParameter(f"{unknown[0]!r} is not one of {', '.join(BY_NAME)}")
-    return [BY_NAME[name] for name in names]
 
 
 def _complete_kind(context: click.Context, parameter: click.Parameter, start: str) -> list[str]:
@@ -66,7 +57,6 @@ def _complete_kind(context: click.Context, parameter: click.Parameter, start: st
     "kinds",
     metavar="KIND",
     multiple=True,
-    callback=_kinds,
     shell_complete=_complete_kind,
     help="Keep records of this kind. May be repeated.",
 )
@@ -80,18 +70,18 @@ def command(**options: Any) -> None:
       kfd-tracer export recordings/ --format parquet -o history
     """
     format, path = _choose(options["format"], options["output"])
-    to_stdout = _is_stdout(path) and format != "parquet"
-    to_terminal = to_stdout and os.isatty(1)
-    if to_terminal and format == "perfetto":
+    kinds = parse_kinds(options["kinds"], "--kind")
+    to_stdout = path in ("-", "/dev/stdout", "/dev/fd/1") and format != "parquet"
+    if format == "perfetto" and to_stdout and (options["output"] is None or os.isatty(1)):
         raise click.UsageError("a Perfetto trace is not text: add -o trace.pftrace")
     # So that a batch system's kill, like Ctrl-C, leaves no partial file.
     for number in signal.SIGTERM, signal.SIGHUP:
         if signal.getsignal(number) is signal.SIG_DFL:
             signal.signal(number, _exit)
     # Whatever reads our stdout may be printing to the same terminal as the bar.
-    progress = not to_stdout or stat.S_ISREG(_mode(1))
+    progress = not to_stdout or os.path.isfile(1)
     with open_inputs(options, progress=progress) as inputs:
-        export = _Export(inputs, options["kinds"], force=options["force"])
+        export = _Export(inputs, kinds, force=options["force"])
         try:
             if format == "parquet":
                 export.parquet(path)
@@ -120,20 +110,7 @@ def _choose(format: str | None, path: str | None) -> tuple[str, str]:
         raise click.UsageError("-o needs a name")
     if format == "parquet" and path in (None, "-"):
         raise click.UsageError("Parquet is written as a folder: add -o FOLDER")
-    if format == "perfetto" and path is None:
-        raise click.UsageError("a Perfetto trace is not text: add -o trace.pftrace")
     return format, path or "-"
-
-
-def _mode(fd: int) -> int:
-    try:
-        return os.fstat(fd).st_mode
-    except OSError:
-        return 0
-
-
-def _is_stdout(path: str) -> bool:
-    return path in ("-", "/dev/stdout", "/dev/fd/1")
 
 
 class _Export:
@@ -142,7 +119,7 @@ class _Export:
     def __init__(self, inputs: Inputs, kinds: Kinds, *, force: bool) -> None:
         self._inputs, self._kinds, self._force = inputs, kinds, force
         self._records = self._losses = 0
-        self._simulated = False
+        self._simulated: set[bool] = set()
         self._has_wall_clock: set[bool] = set()
 
     def open_stdout(self) -> BinaryIO:
@@ -161,7 +138,7 @@ class _Export:
         from tracer.records import Dropped, Lost
 
         for batch in batches:
-            self._simulated |= batch.header.simulated
+            self._simulated.add(batch.header.simulated)
             self._has_wall_clock.add(batch.header.unix_ns(0) is not None)
             for kind, table in batch.tables.items():
                 if not self._kinds or kind in self._kinds:
@@ -237,8 +214,7 @@ class _Export:
         if not self._records:
             of_kinds = " of those kinds" if self._kinds else ""
             say(f"there are no records{of_kinds} to export: kfd-tracer report says what was traced")
-        elif path:
-            simulated = " (simulated)" if self._simulated else ""
-            say(f"exported {plural(self._records, 'record')}{simulated} to {path}")
-        elif self._simulated:
-            say("these records are simulated")
+        elif path or True in self._simulated:
+            label = "" if True not in self._simulated else " (simulated)"
+            label = " (some simulated)" if len(self._simulated) > 1 else label
+            say(f"exported {plural(self._records, 'record')}{label} to {path or 'stdout'}")

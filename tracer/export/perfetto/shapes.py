@@ -33,7 +33,7 @@ HIDDEN = frozenset(
     {
         *(records.MigrateStart, records.MigrateEnd, records.FaultStart, records.FaultEnd),
         *(records.Mapping, records.TaskName, records.HostSettings, records.Process),
-        *(records.CodeObjectLoad, records.CodeObjectUnload, records.Notice),
+        *(records.CodeObjectLoad, records.CodeObjectUnload, records.KernelSymbol, records.Notice),
     }
 )
 
