@@ -42,6 +42,11 @@ def test_what_every_gpu_reports_is_one_stall():
     assert found.retries == 3
 
 
+def test_a_stall_of_no_length_inside_another_is_not_a_second():
+    found = only(stall(71, 4, gpus=[GPU0]) + stall(72, 0, gpus=[GPU1]) + stall(80, 0, gpus=[GPU1]))
+    assert (found.stalls, found.stalled_ns) == (2, 4)
+
+
 def test_an_open_stall_lasts_to_the_end_and_an_exit_ends_one():
     assert only(stall(15 * S, None)).stalled_ns == 5 * S
     found = only([*stall(15 * S, None), r.ProcessExit(time_ns=16 * S, pid=PID)])

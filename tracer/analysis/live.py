@@ -78,9 +78,19 @@ class Snapshot:
 
 
 class _Tally:
-    __slots__ = ("ends", "faults", "migrations", "stalled_ns", "stalls", "starts", "to")
+    __slots__ = (
+        "ends",
+        "faults",
+        "migrations",
+        "remembered",
+        "stalled_ns",
+        "stalls",
+        "starts",
+        "to",
+    )
 
-    def __init__(self) -> None:
+    def __init__(self, remembered: int = _REMEMBERED) -> None:
+        self.remembered = remembered
         self.stalls = self.stalled_ns = self.faults = self.migrations = 0
         self.to = [0, 0]  # bytes to the host, and to a GPU
         self.starts: list[int] = []
@@ -99,8 +109,8 @@ class _Tally:
         self.stalls += 1 - (met.stop - met.start)
         self.stalled_ns += added
         self.starts[met], self.ends[met] = [start], [end]
-        if len(self.starts) > 2 * _REMEMBERED:
-            del self.starts[:_REMEMBERED], self.ends[:_REMEMBERED]
+        if len(self.starts) > 2 * self.remembered:
+            del self.starts[: self.remembered], self.ends[: self.remembered]
 
     def totals(self, evictions: Sequence[records.QueueEvict], now_ns: int | None) -> Totals:
         stalls, stalled_ns = self.stalls, self.stalled_ns
@@ -296,7 +306,7 @@ class Live:
         if (gpu := self._hosts[life.machine].gpu(gpu_id)) is None:
             return (process.tally,)
         if gpu_id not in process.gpus:
-            process.gpus[gpu_id] = _Tally()
+            process.gpus[gpu_id] = _Tally(1)  # its stalls on one GPU never overlap
         return process.tally, process.gpus[gpu_id], gpu
 
     def _trim(self) -> None:

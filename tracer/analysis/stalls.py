@@ -125,10 +125,11 @@ class Stalls:
 def _merge(rows: Rows) -> Rows:
     lives, starts, ends, retries, flags = pick(rows, np.lexsort((rows[1], rows[0])))
     # With the ends sorted on their own, a gap is where a start is not before the previous end.
-    sorted_ends = ends[np.lexsort((ends, lives))]
+    # That needs every stall to have some length.
+    sorted_ends = np.maximum(ends, starts + 1)
+    sorted_ends = sorted_ends[np.lexsort((sorted_ends, lives))]
     begins = np.ones(len(lives), np.bool_)
-    begins[1:] = (starts[1:] >= sorted_ends[:-1]) & (starts[1:] > starts[:-1])
-    begins[1:] |= lives[1:] != lives[:-1]
+    begins[1:] = (starts[1:] >= sorted_ends[:-1]) | (lives[1:] != lives[:-1])
     first = np.flatnonzero(begins)
     # Every GPU writes a line for the same retry.
     most = (np.maximum.reduceat(column, first) for column in (ends, retries))

@@ -13,7 +13,7 @@ from tracer import records
 from tracer.analysis import gaps, incidents
 from tracer.analysis.activity import Activity
 from tracer.analysis.census import LIFECYCLE, Census, Machine
-from tracer.analysis.columns import Groups, Ints, Recent, ints, raw, too_many
+from tracer.analysis.columns import HUGE, Groups, Ints, Recent, ints, raw, too_many
 from tracer.analysis.context import MAX_READINGS, Mappings, Memory
 from tracer.analysis.counters import DriverCounters, PerfCounters
 from tracer.analysis.culprits import Culprits
@@ -184,8 +184,13 @@ class State:
             distinct, places = np.unique(pids, return_inverse=True)
             present, numbers = np.arange(len(distinct)), np.empty(len(distinct), np.int64)
         times = ints(table, "time_ns", -1)
-        first, last = int(times.min()), int(times.max())
-        holders = [census.sole_holder(machine, pid, first, last) for pid in distinct.tolist()]
+        firsts, lasts = np.full(len(numbers), HUGE), np.full(len(numbers), -1)
+        np.minimum.at(firsts, places, times)
+        np.maximum.at(lasts, places, times)
+        seen = zip(
+            distinct.tolist(), firsts[present].tolist(), lasts[present].tolist(), strict=True
+        )
+        holders = [census.sole_holder(machine, *each) for each in seen]
         numbers[present] = [life.index if life else -1 for life in holders]
         self.homes.update((life.index, trace) for life in holders if life)
         lives: Ints = numbers.take(places)

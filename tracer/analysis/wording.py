@@ -53,7 +53,8 @@ def rises(activity: Mapping[str, int]) -> str:
 
 
 def place(hot: HotRange) -> str:
-    mapping = f" in {hot.mapping}" if hot.mapping else ""
+    name = "anonymous memory" if hot.mapping == "[anonymous]" else hot.mapping
+    mapping = f" in {name}" if name else ""
     return f"{format_size(hot.size_bytes)} at {hot.address:#x}{mapping}"
 
 

@@ -3,13 +3,16 @@
 import contextlib
 import json
 import sys
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
 from tracer.cli import inputs, summary
 from tracer.cli.messages import say
 from tracer.cli.plan import with_options
+
+if TYPE_CHECKING:
+    from tracer.analysis.results import Report
 
 
 @click.command("report")
@@ -37,13 +40,7 @@ def command(**options: Any) -> int:
         if html is None:
             report = summary.analyse(opened)[0]
         else:
-            from tracer.analysis.views import page
-            from tracer.analysis.views.spool import Spool
-
-            opened.check_output(html, force=options["force"])
-            with contextlib.closing(Spool()) as spool:
-                report, state, assembly = summary.analyse(opened, spool)
-                _write(html, page.render(report, state, assembly, spool), force=options["force"])
+            report = _analyse_and_draw(opened, html, force=options["force"])
         try:
             if options["as_json"]:
                 json.dump(report.to_dict(), sys.stdout, indent=2)
@@ -56,12 +53,19 @@ def command(**options: Any) -> int:
     return status
 
 
-def _write(path: str, page: str, *, force: bool) -> None:
+def _analyse_and_draw(opened: inputs.Inputs, path: str, *, force: bool) -> "Report":
+    from tracer.analysis.views import page
+    from tracer.analysis.views.spool import Spool
     from tracer.recording.output import Output
 
-    if path == "-":
-        sys.stdout.buffer.write(page.encode())
-        return
-    with contextlib.closing(Output(path, force=force)) as output:
-        output.write(page.encode())
-    say(f"wrote {path}")
+    opened.check_output(path, force=force)
+    # Opened first, so that a wrong path does not cost the whole reading.
+    with (
+        contextlib.closing(Output(path, force=force)) as output,
+        contextlib.closing(Spool()) as spool,
+    ):
+        report, state, assembly = summary.analyse(opened, spool)
+        output.write(page.render(report, state, assembly, spool).encode())
+    if path != "-":
+        say(f"wrote {path}")
+    return report

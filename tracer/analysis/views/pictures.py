@@ -100,7 +100,7 @@ def addresses(
                 )
     for top in range(0, height - 12, 20 * _ROW):
         if all(abs(top - taken) >= 14 for taken in labels):
-            labels[top] = int(found[top // row]) & -1024
+            labels[top] = int(found[top // row]) & -4096
     parts += (_text(-8, top + 10, f"{address:#x}", "end code") for top, address in labels.items())
     return _svg(
         "Addresses by time",
