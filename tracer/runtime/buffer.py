@@ -47,11 +47,12 @@ class Taken(NamedTuple):
 
 
 @functools.cache
-def _load(path: Path) -> ctypes.CDLL:
-    if not path.exists():
+def load_shim() -> ctypes.CDLL:
+    """Raises UnavailableError if it was not built."""
+    if not SHIM.exists():
         raise UnavailableError(NOT_BUILT)
     try:
-        library = ctypes.CDLL(os.fspath(path))
+        library = ctypes.CDLL(os.fspath(SHIM))
     except OSError as error:
         raise UnavailableError(f"cannot load {error}: reinstall kfd-tracer") from None
     arguments = ctypes.c_void_p, ctypes.c_uint32, ctypes.c_void_p, ctypes.c_void_p
@@ -67,7 +68,7 @@ class Reader:
     def __init__(self, size_bytes: int = DEFAULT_BYTES) -> None:
         self.entries = size_bytes // ENTRY_BYTES // RUN * RUN
         self.file_bytes = HEADER_BYTES + self.entries * (1 + ENTRY_BYTES) + LOG_BYTES
-        self.library = _load(SHIM)
+        self.library = load_shim()
 
     @functools.cached_property
     def scratch(self) -> "ctypes.Array[ctypes.c_char]":

@@ -23,7 +23,7 @@ _FOLDERS = (
     "lib/rocprofiler",
     "rocprofiler/lib",
 )
-_TAG = re.compile(r'<(/?\w+)((?:"[^"\n]*"|[^<>"\n])*+)>')
+_TAG = re.compile(r'<(/?\w++)((?:"[^"\n]*"|[^<>"])*+)>')
 _ATTRIBUTE = re.compile(r'\b(\w++)=(?:"([^"]*)"|(\S+))')
 
 
@@ -103,7 +103,12 @@ def _read(path: Path, wanted: Collection[str]) -> dict[str, Definitions]:
             if architecture not in found:
                 continue
             if "block" in facts and "event" in facts:
-                found[architecture].events[name] = str(facts["block"]), int(facts["event"])
+                block, number = facts["block"], facts["event"]
+                if not (isinstance(block, str) and isinstance(number, int | str)):
+                    number = ""
+                if not re.fullmatch("[0-9]{1,9}", str(number)):
+                    raise ValueError(f"{name[:100]} has no valid id")
+                found[architecture].events[name] = block, int(number)
             elif formula := facts.get("expression") or facts.get("expr"):
                 found[architecture].formulas[name] = formula if isinstance(formula, str) else "?"
     except OSError as error:

@@ -1,6 +1,7 @@
 """Which of the GPU's counters to read for which kernels, and whether the chips can."""
 
 import difflib
+import os
 import re
 from collections.abc import Callable, Iterable, Sequence
 
@@ -52,7 +53,7 @@ class Profile:
         patterns = "".join(self.kernels)
         if "" in self.kernels or "\n" in patterns or "\0" in patterns:
             raise ValueError("a kernel pattern must be one line of text, such as 'gemm*'")
-        if len(patterns) + 3 * len(self.kernels) > MAX_PATTERN_BYTES:
+        if len(os.fsencode(patterns)) + 3 * len(self.kernels) > MAX_PATTERN_BYTES:
             raise ValueError("the kernel patterns are over 16 KiB: use wildcards")
         if dispatches is not None and not isinstance(dispatches, range):
             raise TypeError("dispatches must be a range, such as range(1, 11) for the first ten")

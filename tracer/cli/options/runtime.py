@@ -76,7 +76,7 @@ def configure(plan: Plan, options: dict[str, Any]) -> None:
         raise click.UsageError(
             f"{name} needs a command to launch, as in {name} ... -- ./app{other}"
         )
-    from tracer.runtime import Profile
+    from tracer.runtime import Profile, buffer
     from tracer.sources.runtime import Runtime
 
     try:
@@ -88,3 +88,5 @@ def configure(plan: Plan, options: dict[str, Any]) -> None:
         plan.sources.append(Runtime(activity=activity, profile=profile, **sized))
     except ValueError as error:
         raise click.UsageError(str(error)) from None
+    if plan.target == "command":
+        buffer.load_shim()  # if it is missing, say that and nothing else

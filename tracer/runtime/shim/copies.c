@@ -155,6 +155,7 @@ static int submitted(int status, struct copy *copy, handle signal, uint64_t size
         ring_lose(&ring, COPY);
     }
     pthread_mutex_unlock(&signals_lock);
+    collect_soon();
     return status;
 }
 

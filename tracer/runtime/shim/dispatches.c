@@ -234,6 +234,7 @@ void dispatches_submit(struct queue *queue, const struct packet *packet,
         signal_used_by(packet->completion, 0);
     queue->written += count ? count : 1;
     write(count ? out : packet, count ? count : 1);
+    if (count) collect_soon();
 }
 
 void dispatches_abandon(struct queue *queue, bool destroyed) {

@@ -11,8 +11,7 @@
 #include <unistd.h>
 
 #define BUSY_PAUSE_NS 1000000
-#define IDLE_PAUSE_NS 10000000
-#define CHECK_EVERY_NS 100000000
+#define CHECK_EVERY_NS 100000000 /* for the tracer; also how long it takes to become idle */
 #define POPULATE_WRITE 23 /* madvise, from Linux 5.14 */
 
 static __thread struct thread thread;
@@ -20,7 +19,7 @@ static struct {
     pthread_t thread;
     pthread_mutex_t lock;
     pthread_cond_t changed;
-    bool running;
+    bool running, idle, woken;
 } collector;
 
 struct thread *this_thread(void) {
@@ -66,9 +65,20 @@ bool collect(void) {
     return copies_collect() || kernels;
 }
 
+void collect_soon(void) {
+    if (!__atomic_load_n(&collector.idle, __ATOMIC_SEQ_CST)) return;
+    pthread_mutex_lock(&collector.lock);
+    STORE(&collector.idle, false);
+    collector.woken = true;
+    pthread_cond_signal(&collector.changed);
+    pthread_mutex_unlock(&collector.lock);
+}
+
+static size_t buffer_bytes(void) { return (ring.log - (uint8_t *)ring.header) & ~(size_t)0xffff; }
+
 /* Takes the page faults of a new buffer here and not in the job's calls. Gives how far it got. */
 static size_t touch_buffer(size_t done) {
-    size_t size = (ring.log - (uint8_t *)ring.header) & ~(size_t)0xffff, step = 1 << 20;
+    size_t size = buffer_bytes(), step = 1 << 20;
     if (done >= size) return done;
     if (step > size - done) step = size - done;
     return madvise((char *)ring.header + done, step, POPULATE_WRITE) ? size : done + step;
@@ -82,18 +92,25 @@ static void *run_collector(void *unused) {
         pthread_mutex_unlock(&collector.lock);
         touched = touch_buffer(touched);
         int64_t now = now_ns();
-        if (collect()) busy_at = now;
+        /* Set before looking, so that work which comes just after is sure to wake us. */
+        __atomic_store_n(&collector.idle, now - busy_at > CHECK_EVERY_NS, __ATOMIC_SEQ_CST);
+        if (collect() || touched < buffer_bytes()) {
+            busy_at = now;
+            STORE(&collector.idle, false);
+        }
         if (now - checked_at > CHECK_EVERY_NS) {
             checked_at = now;
             link_check();
         }
+        pthread_mutex_lock(&collector.lock);
         struct timespec until;
         clock_gettime(CLOCK_MONOTONIC, &until);
-        until.tv_nsec += now - busy_at < CHECK_EVERY_NS ? BUSY_PAUSE_NS : IDLE_PAUSE_NS;
+        until.tv_nsec += LOAD(&collector.idle) ? CHECK_EVERY_NS : BUSY_PAUSE_NS;
         until.tv_sec += until.tv_nsec / 1000000000;
         until.tv_nsec %= 1000000000;
-        pthread_mutex_lock(&collector.lock);
         if (collector.running) pthread_cond_timedwait(&collector.changed, &collector.lock, &until);
+        if (collector.woken) busy_at = now_ns();
+        collector.woken = false;
     }
     pthread_mutex_unlock(&collector.lock);
     collect();

@@ -83,6 +83,7 @@ static void on_error(int status, struct hsa_queue *hardware, void *data) {
 }
 
 static bool intercept(struct queue *queue) {
+    if (!(queue->origins = calloc(2 * queue->public->size, sizeof *queue->origins))) return false;
     pthread_mutex_lock(&lock);
     int place = place_of(NULL);
     if (place < 0 && queue_top < MAX_QUEUES) place = queue_top;
@@ -98,8 +99,7 @@ static bool intercept(struct queue *queue) {
     queue->next = queue->gpu->queues;
     queue->gpu->queues = queue;
     pthread_mutex_unlock(&queue->gpu->lock);
-    queue->origins = calloc(2 * queue->public->size, sizeof *queue->origins);
-    return queue->origins && !hsa.time_queue(queue->public, true) &&
+    return !hsa.time_queue(queue->public, true) &&
            !hsa.intercept_register(queue->public, on_packets, queue);
 }
 

@@ -50,6 +50,7 @@ bool start_thread(pthread_t *thread, void *(*run)(void *), void *argument);
 void *open_loaded(const char *stem);
 /* Records all that has finished. Gives whether anything is still running. */
 bool collect(void);
+void collect_soon(void); /* after starting something */
 
 static inline int64_t now_ns(void) {
     struct timespec now;

@@ -1,0 +1,64 @@
+"""What --runtime adds to a HIP call and to a kernel launch, on the real runtime in the ROCm rig."""
+
+import json
+import os
+import subprocess
+import sys
+
+import tracer
+from benchmarks.harness import KFD_TRACER, ROOT, measure
+from tracer.records import ApiCall, Kernel, Lost
+
+TARGETS_US = {"call": ("a HIP call", 0.25), "launch": ("a kernel launch", 4)}
+
+
+def rig_environment():
+    command = [sys.executable, ROOT / "tests/rigs/rocm-rig/rocm-rig", "--env"]
+    lines = subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
+    variables = dict(line.split("=", 1) for line in lines.splitlines())
+    return os.environ | variables | {"ROCM_RIG_KERNEL_US": "0"}
+
+
+def build(folder, environment):
+    job, libraries = folder / "runtime_job", f"{environment['ROCM_RIG_PREFIX']}/lib"
+    flags = "--no-default-config -O2 -x hip --offload-arch=gfx90a -nogpulib -nogpuinc -fPIC"
+    flags += " -fhip-new-launch-api --sysroot=/ --gcc-toolchain=/usr -Wall -Wextra -Werror -c"
+    source = ROOT / "benchmarks/runtime_job.hip"
+    clang = environment["ROCM_RIG_CLANG"]
+    subprocess.run([clang, *flags.split(), source, "-o", f"{job}.o"], check=True)
+    link = [f"-L{libraries}", f"-Wl,-rpath-link,{libraries},--allow-shlib-undefined", "-lamdhip64"]
+    subprocess.run(["gcc", f"{job}.o", *link, "-o", job], check=True)
+    return job
+
+
+def check_whole(path, figures):
+    """Dropping a record is cheaper than keeping it, so a run that lost any does not count."""
+    counts = dict.fromkeys([ApiCall, Kernel, Lost], 0)
+    with tracer.read(path) as recording:
+        for batch in recording.batches(spans=False):
+            for kind in counts:
+                counts[kind] += batch.count(kind)
+    whole = counts[Kernel] == figures["launches"] and counts[ApiCall] > figures["calls"]
+    if counts[Lost] or not whole:
+        raise RuntimeError(f"the recording is not whole: {counts}")
+
+
+def run(bench):
+    environment = rig_environment()
+    job = [build(bench.scratch, environment), 3 if bench.quick else 41]
+    path = bench.scratch / "trace.msgpack"
+
+    def untraced():
+        return json.loads(measure(job, env=environment).stdout)
+
+    def traced():
+        record = [KFD_TRACER, "record", "--runtime", "--quiet", "--force", "-o", path, "--"]
+        figures = json.loads(measure([*record, *job], env=environment).stdout)
+        check_whole(path, figures)
+        return figures
+
+    ours, theirs = bench.alternate(traced, untraced)
+    for key, (name, at_most) in TARGETS_US.items():
+        added = [with_us[key] - without[key] for with_us, without in zip(ours, theirs, strict=True)]
+        baseline = [figures[key] for figures in theirs]
+        bench.limit(f"Time added to {name}", added, "µs", at_most=at_most, baseline=baseline)

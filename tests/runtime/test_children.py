@@ -1,0 +1,88 @@
+"""The driver's events of every rank, without root, and none of them twice."""
+
+import os
+from collections import Counter
+
+import pytest
+
+from support import need_root
+from support.runtime import VERSIONS, Rig, hsa_job, resume, unprivileged, wait_for_pause
+from tracer.records import Kernel, Lost, Notice, QueueEvict, Stall, Throttle
+
+# Workers, a grandchild, one that execs, and at last the launched process itself.
+RANKS = [
+    *("sh", "-c"),
+    'hsa_sample & sh -c "hsa_sample 2; true" & "$0" kernels:6 exec & wait; exec "$0" kernels:4',
+]
+
+
+def run(rig, option, before):
+    with rig.running([*RANKS, *hsa_job()], [option] if option else [], before=before) as tracer:
+        errors = tracer.communicate()[1]
+        assert tracer.returncode == 0, errors
+
+
+def disturbed(folder, version="6.3.3"):
+    return Rig(folder, version, ROCM_RIG_EVICT_EVERY=2, ROCM_RIG_THROTTLE_EVERY=10)
+
+
+def check_events(rig):
+    truth = [(x["pid"], x["begin_ns"], x["end_ns"] - x["begin_ns"]) for x in rig.log("eviction")]
+    assert sorted(Counter(pid for pid, *_ in truth).values()) == [2, 5, 5, 10]
+    assert sorted((s.pid, s.time_ns, s.duration_ns) for s in rig.read(Stall)) == sorted(truth)
+    assert len(rig.read(QueueEvict)) == len(truth)
+    assert len(rig.read(Throttle)) == len(rig.log("throttle")) == 3
+    assert [lost for lost in rig.read(Lost) if lost.where != "driver"] == []
+    assert [n.text for n in rig.read(Notice) if n.topic in ("coverage", "runtime")] == []
+
+
+@pytest.mark.parametrize("version", VERSIONS)
+def test_every_rank_without_root(tmp_path, version):
+    run(rig := disturbed(tmp_path, version), "--children", unprivileged())
+    check_events(rig)
+    assert rig.read(Kernel) == []
+
+
+def test_runtime_implies_children(tmp_path):
+    run(rig := disturbed(tmp_path), "--runtime", unprivileged())
+    check_events(rig)
+    assert len(rig.read(Kernel)) == 44
+
+
+@pytest.mark.parametrize("option", ["--children", "--runtime"])
+def test_root_gets_nothing_twice(tmp_path, option):
+    need_root()
+    run(rig := disturbed(tmp_path), option, [])
+    check_events(rig)
+
+
+def test_without_it_the_workers_are_missed(tmp_path):
+    run(rig := disturbed(tmp_path), None, unprivileged())
+    assert len(rig.read(Stall)) == 2
+    assert any("--children" in notice.text for notice in rig.read(Notice))
+
+
+def test_children_leaves_nothing_in_the_job(tmp_path):
+    rig = Rig(tmp_path)
+    command = ["sh", "-c", '"$@"; true', "sh", *hsa_job("kernels:2", "pause")]
+
+    def footprint(**options):
+        with rig.running(command, **options) as process:
+            pid = wait_for_pause(process)
+            found = len(os.listdir(f"/proc/{pid}/task")), len(os.listdir(f"/proc/{pid}/fd"))
+            resume(process)
+            assert process.wait() == 0
+        return found
+
+    untraced = footprint(traced=False)
+    assert footprint(options=["--children"], before=unprivileged()) == untraced
+    assert footprint(options=["--runtime"]) == (untraced[0] + 1, untraced[1] + 1)
+
+
+def test_a_worker_whose_parent_has_exited_is_still_the_jobs(tmp_path):
+    rig = disturbed(tmp_path)
+    os.mkfifo(go := tmp_path / "go")
+    script = '{ ( { read line <"$0"; hsa_sample; } & ); echo >"$0"; } | cat'
+    with rig.running(["sh", "-c", script, go], before=unprivileged()) as tracer:
+        assert "10 dispatches" in tracer.communicate()[0]
+    assert (len(rig.check_kernels()), len(rig.read(Stall))) == (10, 5)
