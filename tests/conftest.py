@@ -7,6 +7,9 @@ import pytest
 
 pytest.register_assert_rewrite("support")
 
+from support import need, need_program, standin  # noqa: E402
+from tracer.kfd import native  # noqa: E402
+
 hypothesis.settings.register_profile(
     "seeded",
     derandomize=True,
@@ -24,3 +27,24 @@ def open_folder():
     folder.chmod(0o777)
     yield folder
     shutil.rmtree(folder)
+
+
+@pytest.fixture(params=["c", "python"])
+def either_decoder(request, monkeypatch):
+    """Run the test with the C part, and with the Python that stands in for it."""
+    if request.param == "c":
+        need(native.MODULE, "the C part is not built")
+    else:
+        monkeypatch.setattr(native, "MODULE", None)
+
+
+@pytest.fixture(scope="session")
+def standin_library(tmp_path_factory):
+    need_program("gcc")
+    return standin.build(tmp_path_factory.mktemp("standin"))
+
+
+@pytest.fixture
+def driver(tmp_path, standin_library):
+    """Two GPUs on the stand-in for /dev/kfd."""
+    return standin.StandIn(tmp_path / "driver", standin_library)

@@ -24,8 +24,8 @@ def command(**options: Any) -> int:
     from tracer.testing import SimulatedGpu
 
     print(
-        "Tracing a real Python process. Its counters and the host's context are real.\n"
-        "The GPUs are simulated: they bounce some memory to and fro, then stall the process.\n\n"
+        "Tracing a real Python process. Its counters are real. The rest is simulated: two GPUs\n"
+        "bounce some memory to and fro, then the host compacts memory and stalls them.\n\n"
         "What `kfd-tracer tail` shows, without the faults and migrations:",
         flush=True,
     )

@@ -56,7 +56,7 @@ _TIMED: dict[int, tuple[type[Record], re.Pattern[bytes], tuple[str, ...]]] = {
 }
 # The order of the native decoder's tables, and of each one's columns.
 TIMED_COLUMNS = {kind: names for kind, _, names in _TIMED.values()}
-_START = re.compile(rb"(?<![0-9A-Za-z])[5-9ab] \d")
+_START = re.compile(rb"(?<![0-9A-Za-z])[5-9ab](?= \d)")
 
 
 def _converters(page_size: int) -> dict[str, Callable[[Any], int]]:

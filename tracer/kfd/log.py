@@ -34,7 +34,7 @@ _WORD = re.compile(rb"\S+\s*")
 # Where a logger's prefix may end, when no timed line shows it: after punctuation or a timestamp.
 _PREFIX_END = re.compile(rb"(?:[:\]|>)\t,;=]| - |[:.][\d+Z]+ )\s*(?=[1-4cde] [0-9a-f])")
 _CAUSES = ("job hang", "RAS error", "MES hang", "HWS hang", "user ", "unknown")
-_ID = re.compile(rb"[0-9a-f]{1,2} ")
+_ID = re.compile(rb"(?![34] )[0-9a-f]{1,2} ")
 
 
 def _tidy(line: bytes) -> bytes:

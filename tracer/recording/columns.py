@@ -72,8 +72,9 @@ def pack(batch: Batch, *, shuffle: bool) -> dict[str, Any]:
             "kind": kind.kind,
             "count": table.length,
             "columns": {
-                name: _pack_column(field, table.columns[name], shuffle)
+                name: _pack_column(field, table.column(name), shuffle)
                 for name, field in fields(kind).items()
+                if name in table.given or field.form != "object"
             },
         }
         for kind, table in batch.tables.items()

@@ -103,7 +103,8 @@ class Parser:
                 magic = next(magic for magic in (MAGIC, *MAGICS) if data.startswith(magic))
         if not magic and not self._log.has_driver_line:  # a recording with a damaged start?
             around, self._seam = self._seam + data, (self._seam + data)[-len(MAGIC) :]
-            if magic := next((magic for magic in (ZSTD, MAGIC) if magic in around), None):
+            ours = (MAGIC,) if depth else (ZSTD, MAGIC)
+            if magic := next((magic for magic in ours if magic in around), None):
                 data = around[around.index(magic) :]
                 self._damage()
         if magic == MAGIC:
@@ -175,7 +176,8 @@ class Parser:
             return InputError(
                 f"{self._name} is empty, with no recording and no driver line: check what wrote it"
             )
-        if is_cut or self._scanner or (self._damaged and len(self._inflaters) > 0):
+        in_magic = (self._opening or b"")[:1] in (MAGIC[:1], ZSTD[:1])
+        if is_cut or in_magic or self._scanner or self._damaged:
             return InputError(
                 f"{self._name} is cut off or damaged before its first record: get another copy"
             )

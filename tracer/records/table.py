@@ -90,17 +90,28 @@ def _join(field: Field, parts: list[Any]) -> Column:
 
 
 class Table:
-    """`length` records of one kind. Columns that are not given are all None. Never changed."""
+    """`length` records of one kind. Never changed.
 
-    __slots__ = ("columns", "kind", "length")
+    Columns that are not `given` are all None, and cost nothing until `columns` is read.
+    """
+
+    __slots__ = ("_columns", "given", "kind", "length")
 
     def __init__(self, kind: type[Record], length: int, columns: Mapping[str, Column]) -> None:
         self.kind = kind
         self.length = length
-        self.columns = {
-            name: columns[name] if name in columns else _nulls(field, length)
-            for name, field in fields(kind).items()
-        }
+        self.given = {name: columns[name] for name in fields(kind) if name in columns}
+        self._columns = self.given if len(self.given) == len(fields(kind)) else None
+
+    @property
+    def columns(self) -> dict[str, Column]:
+        if self._columns is None:
+            self._columns = {name: self.column(name) for name in fields(self.kind)}
+        return self._columns
+
+    def column(self, name: str) -> Column:
+        given = self.given.get(name)
+        return _nulls(fields(self.kind)[name], self.length) if given is None else given
 
     @classmethod
     def of(cls, kind: type[Record], records: Sequence[Record]) -> "Table":
@@ -116,8 +127,9 @@ class Table:
             return tables[0]
         kind = tables[0].kind
         columns = {
-            name: _join(field, [table.columns[name] for table in tables])
+            name: _join(field, [table.column(name) for table in tables])
             for name, field in fields(kind).items()
+            if any(name in table.given for table in tables)
         }
         return cls(kind, sum(table.length for table in tables), columns)
 
@@ -154,17 +166,18 @@ class Table:
             if isinstance(column, bytes):
                 return column[start * field.width : stop * field.width]
             if isinstance(column, Texts):
-                return pack(
-                    field, unpack(field, Texts(column.codes[start * 4 : stop * 4], column.names))
-                )
+                part = Texts(column.codes[start * 4 : stop * 4], column.names)
+                is_small = sum(map(len, part.names[:9])) <= 256 and len(part.names) <= 8
+                return part if is_small else pack(field, unpack(field, part))
             return column[start:stop]
 
-        columns = {name: cut(f, self.columns[name]) for name, f in fields(self.kind).items()}
+        columns = {name: cut(fields(self.kind)[name], c) for name, c in self.given.items()}
         return Table(self.kind, stop - start, columns)
 
     def size_bytes(self) -> int:
         """About how much the columns hold."""
-        return sum(map(_size, self.columns.values()))
+        absent = (f.width for name, f in fields(self.kind).items() if name not in self.given)
+        return sum(map(_size, self.given.values())) + self.length * sum(absent)
 
 
 def _size(column: Column) -> int:

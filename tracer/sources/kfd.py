@@ -132,7 +132,7 @@ class Kfd:
         lanes = self._usable_lanes(feed, scope, version)
         poller = Poller(feed, scope, lanes, version, self._realtime and bool(native.MODULE))
         channels: list[Channel] = []
-        for gpu in gpus:
+        for gpu in {gpu.gpu_id: gpu for gpu in gpus}.values():
             try:
                 fds = await opener.open(gpu.gpu_id, len(lanes))
                 for lane, fd in zip(lanes, fds, strict=True):

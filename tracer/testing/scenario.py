@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from tracer.records import HostActivity, Mapping, Record
 from tracer.records.header import Gpu
 
 GPUS = tuple(
@@ -12,6 +13,19 @@ PAGE_SIZE = 4096
 ROUND_TRIPS = 40
 _PAGE, _PAGES = 0x7F3A1C200, 512
 _US, _MS = 10**3, 10**6
+
+
+def context(pid: int, start_ns: int) -> list[tuple[int, Record]]:
+    """The memory that bounces, and the compaction that causes the stall."""
+    address, size_bytes = _PAGE * PAGE_SIZE, _PAGES * PAGE_SIZE
+    vmstat = {"compact_stall": 12, "pgmigrate_success": 41_000}
+    records = [
+        Mapping(
+            time_ns=start_ns, pid=pid, address=address, size_bytes=size_bytes, path="[simulated]"
+        ),
+        HostActivity(time_ns=start_ns + 750 * _MS, interval_ns=100 * _MS, vmstat=vmstat),
+    ]
+    return [(record.time_ns or 0, record) for record in records]
 
 
 def lines(pid: int, start_ns: int) -> Iterator[tuple[int, str]]:

@@ -1,0 +1,117 @@
+"""Text logs as people really keep them."""
+
+import bz2
+import gzip
+import lzma
+
+import pytest
+
+from support.logs import CAPTURES, decode, parse
+from tracer import InputError
+from tracer import records as r
+from tracer.kfd import log
+from tracer.recording.compression import compress
+
+pytestmark = pytest.mark.usefixtures("either_decoder")
+
+CLEAN = (CAPTURES / "linux-6.12.raw").read_text() + "c 1092 pyth\u00f6n\nf 1 2 3\ne 99 -1 7\n"
+
+
+def each(template):
+    lines = enumerate(CLEAN.splitlines(), 1)
+    return "".join(template.format(line=line, n=n) for n, line in lines).encode()
+
+
+SAVED = {
+    "syslog": each("Dec  3 14:33:20 node1 kfd[812]: {line}\n"),
+    "python logging": each("2026-03-01 04:30:{n:02},123 INFO gpu0 {line}\n"),
+    "dmesg": each("[{n:5}.000123] {line}\n"),
+    "ts": each("1772339400.{n:06} {line}\n"),
+    "pdsh": each("node7: {line}\n"),
+    "cat -n": each("{n:6}\t{line}\n"),
+    "crlf": each("{line}\r\n"),
+    "cr": each("{line}\r"),
+    "padded": each("   {line}  \t\n"),
+    "coloured": each("\x1b[32m{line}\x1b[0m\n"),
+    "quoted": each('"{line}"\n'),
+    "comments and blanks": each("# 9 1 -2 3 4\n\n{line}\n"),
+    "nul": b"\0" * 100 + each("{line}\0\n"),
+    "no final newline": CLEAN.rstrip("\n").encode(),
+    "no-break spaces": CLEAN.replace(" ", "\u00a0").encode(),
+    "utf-8 mark": CLEAN.encode("utf-8-sig"),
+    "utf-16": CLEAN.replace("\n", "\r\n").encode("utf-16"),
+    "utf-16-be": ("\ufeff" + CLEAN).encode("utf-16-be"),
+    "utf-32": CLEAN.encode("utf-32"),
+    "gzip": gzip.compress(CLEAN.encode()),
+    "gzip in two parts": gzip.compress(CLEAN[:500].encode()) + gzip.compress(CLEAN[500:].encode()),
+    "xz": lzma.compress(CLEAN.encode()),
+    "bzip2": bz2.compress(CLEAN.encode()),
+    "zstd": compress(CLEAN.encode()),
+}
+
+
+@pytest.mark.parametrize("saved", SAVED)
+def test_every_way_of_saving_gives_the_clean_result(saved):
+    clean = decode(CLEAN, spans=True)
+    assert len(clean) == 44
+    assert decode(SAVED[saved], spans=True) == clean
+
+
+def test_a_prefix_is_found_without_a_timed_line_to_learn_it_from():
+    start, end = decode("Dec  3 14:33:20 node1 kfd: 3 1 job hang\n14:33:21 4 1\n")
+    assert (start.kind, start.cause, end.kind) == ("reset_start", "job hang", "reset_end")
+
+
+def test_a_jobs_own_line_is_not_taken_for_a_reset():
+    _, stray = decode("log: 9 5 -7 a 1\nepoch: 3 10 batches left\n")
+    assert stray == r.Unknown(time_ns=5, text="epoch: 3 10 batches left")
+
+
+def test_a_line_with_no_time_gets_the_nearest_and_of_two_the_earlier():
+    lines = ["3 1", "9 10 -7 a 1", "3 2", "3 3", "3 4", "9 20 -7 a 1", "3 5", "# no", "3 6"]
+    resets = [record for record in decode("\n".join(lines)) if record.kind == "reset_start"]
+    assert [reset.time_ns for reset in resets] == [10, 10, 10, 20, 20, 20]
+
+
+def test_a_title_is_kept_and_named_in_a_warning():
+    records, parser = parse(b"My GPU log\n9 5 -7 a 1\n")
+    assert [record.kind for record in records] == ["unknown", "queue_evict"]
+    assert parser.complete
+    assert 'the first being "My GPU log"' in parser.problems[0]
+
+
+@pytest.mark.parametrize(
+    ("data", "message"),
+    [
+        (b"", "is empty"),
+        (b"# nothing yet\n\n", "no driver line"),
+        (b"hello\nworld\n" * 20_000, "no driver line"),
+        (b"\x7fELF" + bytes(range(256)) * 10, "no driver line"),
+        (gzip.compress(b"hello"), "no driver line"),
+    ],
+    ids=["empty", "comments", "prose", "binary", "gzip"],
+)
+def test_a_file_with_no_driver_line_is_an_error(data, message):
+    with pytest.raises(InputError, match=message):
+        parse(data)
+
+
+def test_a_long_preamble_is_counted_where_it_is_not_kept():
+    records, _ = parse(b"hello\n" * (log.MAX_WAITING + 7) + b"9 5 -7 a 1\n")
+    assert records[-2] == r.Lost(time_ns=None, where="log", count=7, kinds=("unknown",))
+    assert len(records) == log.MAX_WAITING + 2
+
+
+def test_a_huge_line_is_cut_and_costs_no_other():
+    records, _ = parse(b"9 5 -7 a 1\n", *[b"x" * 100_000] * 30, b"\n9 6 -7 a 1\n")
+    assert [record.kind for record in records] == ["queue_evict", "unknown", "queue_evict"]
+    assert records[1].text == "x" * log.MAX_UNKNOWN_TEXT + "..."
+
+
+def test_a_cut_gzip_gives_its_whole_lines_and_says_so():
+    whole = b"".join(b"9 %d -7 a 11\n" % (n * 7919) for n in range(5000))
+    records, parser = parse(gzip.compress(whole)[:-3000])
+    assert records == parse(whole)[0][: len(records)]
+    assert 2000 < len(records) < 5000
+    assert not parser.complete
+    assert "cut short" in parser.problems[0]
