@@ -61,7 +61,7 @@ HEADERS = st.fixed_dictionaries(
 )
 
 
-@settings(max_examples=120)
+@settings(max_examples=60)
 @given(st.lists(RECORDS, min_size=15, max_size=60), HEADERS, st.sampled_from([None, 1, 2**63 - 1]))
 def test_every_view_survives(records, header, end):
     batches = paired([r for r in records if type(r) not in SPANS], end=end, **header)

@@ -211,6 +211,19 @@ def test_a_healthy_run_has_no_finding():
     assert report.summary.startswith("Nothing here explains a slowdown: 2 stalls, 100 page faults")
 
 
+@pytest.mark.parametrize("events", [ping_pong(S, 20), pulled(300)])
+def test_a_moments_flurry_in_an_hour_is_no_finding(events):
+    assert (len(report_on(events).findings), ids(report_on(events, end=3600 * S))) == (1, [])
+
+
+def test_a_kernel_that_never_finishes_is_not_called_nothing():
+    assert (
+        "kernel spin had not finished at the end, 15 s"
+        in report_on(kernel(5 * S, None, "spin")).summary
+    )
+    assert report_on(kernel(19_900 * MS, None, "just begun")).summary.startswith("Nothing here")
+
+
 def test_faults_without_migrations_are_normal_on_an_apu():
     events = [e for n in range(3000) for e in fault(n * 5 * MS, BASE + n * 4096, 2 * MS)]
     report = report_on(events, gpus=MI300A)

@@ -76,7 +76,14 @@ class Assembly:
             ranges=tuple(ranges[:MAX_RANGES]),
         )
         narrowed = any(trace.narrowed for trace in traces) or not traces
-        return attrs.evolve(report, summary=verdict.summary(report, narrowed=narrowed))
+        hung = max(self._unfinished(), key=lambda kernel: kernel[0], default=(0, None))
+        return attrs.evolve(report, summary=verdict.summary(report, hung, narrowed=narrowed))
+
+    def _unfinished(self) -> Iterator[tuple[int, str | None]]:
+        """Each host's oldest kernel that never finished: for how long, and its name."""
+        for machine, (_, ends) in self._windows.items():
+            if found := self._state.activity.unfinished.get(machine.index):
+                yield int(ends.max(initial=0)) - found[0], found[1]
 
     def _listed(self) -> Iterator[Life]:
         """Those that used a GPU, and whichever was the target."""
@@ -263,7 +270,6 @@ class Assembly:
 
     def _notes(self, complete: bool) -> Iterator[Finding]:
         state = self._state
-        yield from state.gaps.blindness(list(state.traces.values()))
         if not complete:
             yield wording.note(
                 "incomplete", "An input is cut off or damaged", "It was read as far as possible."
@@ -271,6 +277,7 @@ class Assembly:
         yield from state.gaps.notes()
         if self._missed:
             yield verdict.missed(self._missed, with_host=len(self._hosts) > 1)
+        yield from state.gaps.blindness(list(state.traces.values()))
         members: dict[Machine, list[tuple[Life, ProcessReport]]] = {}
         for member in self._members:
             members.setdefault(member[0].machine, []).append(member)

@@ -23,10 +23,15 @@ def bounces(hot: HotRange) -> bool:
 
 def diagnose(case: Case) -> Iterator[Finding]:
     bouncing = [hot for hot in case.ranges if bounces(hot)]
-    if bouncing:
+    if any(not _trifling(case, hot.duration_ns, hot.last_ns - hot.first_ns) for hot in bouncing):
         yield _ping_pong(case, bouncing)
     if len(bouncing) < PER_PROCESS and (storm := _storm(case, bouncing)):
         yield storm
+
+
+def _trifling(case: Case, cost_ns: int, period_ns: int) -> bool:
+    """A moment's flurry in a long run, as while a job starts."""
+    return max(10_000 * cost_ns, 1000 * period_ns) < case.process.observed_ns
 
 
 def _ping_pong(case: Case, bouncing: list[HotRange]) -> Finding:
@@ -71,7 +76,7 @@ def _storm(case: Case, bouncing: list[HotRange]) -> Finding | None:
     ):
         return None
     period = last_ns - first_ns
-    if count * SECOND < 50 * period and 100 * cost < period:
+    if (count * SECOND < 50 * period and 100 * cost < period) or _trifling(case, cost, period):
         return None
     evidence = (
         f"{plural(count, 'CPU page fault')} in {format_duration(period)} each brought back "

@@ -72,9 +72,15 @@ def missed(processes: Sequence[ProcessReport], *, with_host: bool) -> Finding:
     )
 
 
-def summary(report: Report, *, narrowed: bool) -> str:
+def summary(report: Report, hung: tuple[int, str | None], *, narrowed: bool) -> str:
+    """`hung` is the age at the end, and the name, of the oldest kernel that never finished."""
     if report.findings:
         return f"{report.findings[0].title}."
+    if hung[0] >= 10**9:
+        return (
+            f"No known pattern matches, but kernel {wording.shorten(hung[1] or '(unnamed)', 80)} "
+            f"had not finished at the end, {format_duration(hung[0])} after its dispatch."
+        )
     several = len(report.hosts) > 1
     for process in report.processes:
         who, stalled = wording.who(process, with_host=several), stalled_ns(process)

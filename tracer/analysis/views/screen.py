@@ -10,7 +10,7 @@ from rich.cells import cell_len, set_cell_size
 from tracer.analysis.results import Finding, Report
 from tracer.analysis.verdict import BLIND
 from tracer.analysis.views.sections import Section, remarks, scope, sections
-from tracer.text import plural, printable
+from tracer.text import format_duration, plural, printable
 
 ALL = sys.maxsize // 8
 LOWER_BOUNDS = "Events are or may be missing, so totals are lower bounds (≥)."
@@ -63,7 +63,13 @@ def short(report: Report, *, width: int) -> list[Line]:
         lines += wrapped(LOWER_BOUNDS, width, "aside") if report.lower_bounds else []
     if kernels := [calls for process in report.processes for calls in process.kernels]:
         dispatches = plural(sum(calls.count for calls in kernels), "dispatch", "dispatches")
-        lines.append(Line(f"Kernels: {dispatches}"))
+        total, most = (
+            sum(calls.total_ns for calls in kernels),
+            max(kernels, key=lambda calls: calls.total_ns),
+        )
+        text = f"Kernels: {dispatches} took {format_duration(total)}"
+        text += f", most in {most.name}" if most.name else ""
+        lines += wrapped(text, width, most=1)
     for label, text in remarks(report, 2)[:2]:
         lines += wrapped(f"{label}: {text}", width, hanging=2, most=2)
     for note in [note for note in report.notes if note.id not in _SAID][:3]:
