@@ -6,7 +6,6 @@ import subprocess
 import sys
 
 import attrs
-import pytest
 
 from support import RIGS, cli, need, need_program
 from support import exports as made

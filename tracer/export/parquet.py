@@ -20,11 +20,11 @@ from tracer.records.table import Table
 # What an export puts in its folder, as a glob.
 FILES = "host=*/kind=*/part-*.parquet"
 
-ROW_GROUP_RECORDS = 131_072
+ROW_GROUP_RECORDS = 65_536
 MAX_HELD_BYTES = 24 * 2**20
 MAX_OPEN_FILES = 32
 # An open file keeps what its footer will say of each row group.
-MAX_ROW_GROUPS = 128
+MAX_ROW_GROUPS = 256
 # What Python spends on a table, and on a tuple or dict in it, beside the values.
 _TABLE_BYTES, _OBJECT_BYTES = 2048, 200
 _MAX_NAME = 200
