@@ -17,6 +17,9 @@ class Batch:
 
     `header` says where they come from. `end` is set on a trace's last batch. A batch may be
     empty, and is shared between sinks, so nobody changes one.
+
+    Those two, `len`, iteration, `records` and `count` are public. The rest works on the columns,
+    and is for our own modules.
     """
 
     __slots__ = ("end", "header", "order", "tables")

@@ -1,0 +1,117 @@
+"""Prints every public name, signature, option and JSON field, one to a line.
+
+To add new ones to the promise:  python tests/project/surface.py >tests/data/surface.txt
+"""
+
+import inspect
+import json
+import re
+import subprocess
+import sys
+import tempfile
+import types
+import typing
+from pathlib import Path
+
+import attrs
+import click
+
+import tracer
+from tracer import cli
+from tracer.records.schema import KINDS, fields
+
+SAMPLE = Path(__file__).resolve().parent.parent / "data" / "format-1.msgpack"
+# Shared between our own modules, and in no doc.
+INTERNAL = {
+    "Batch": "from_tables join with_tables with_origin only without where pieces size_bytes "
+    "order tables",
+    "Recording": "__init__ bytes_read total_bytes rereadable",
+    "Feed": "__init__ target shared",
+    **dict.fromkeys(["Trace", "Batches", "Subscription", "Listener"], "__init__"),
+    **dict.fromkeys(["Nats", "Replay"], "relays"),
+}
+
+
+def signature(name, function):
+    yield f"{name}{' async' * inspect.iscoroutinefunction(function)}"
+    for position, parameter in enumerate(inspect.signature(function).parameters.values()):
+        if parameter.name not in ("self", "task_status"):
+            place = "keyword" if parameter.kind is parameter.KEYWORD_ONLY else f"at {position}"
+            default = "" if parameter.default is parameter.empty else f" = {parameter.default!r}"
+            if " object at " in default or "Header(" in default or "NOTHING" in default:
+                default = " optional"
+            yield f"{name}({parameter.name}) {place}{default}"
+
+
+def describe(name, thing):
+    if isinstance(thing, types.ModuleType):
+        for member in thing.__all__:
+            yield from describe(f"{name}.{member}", getattr(thing, member))
+    elif not inspect.isclass(thing):
+        yield from signature(name, thing)
+    else:
+        yield name
+        hidden = INTERNAL.get(thing.__name__, "").split()
+        ours = [base for base in thing.__mro__ if base.__module__.startswith("tracer")]
+        assigned = re.findall(r"self\.(\w+)(?::[^=\n]+)? = ", "".join(map(inspect.getsource, ours)))
+        for member in {*assigned, *(m for base in ours for m in vars(base))}.difference(hidden):
+            if member == "__init__" or not member.startswith("_"):
+                value = getattr(thing, member, None)
+                yield from (
+                    signature(f"{name}.{member}", value)
+                    if inspect.isfunction(value)
+                    else [f"{name}.{member}"]
+                )
+
+
+def result_fields(name, annotation):
+    """The fields of a result, and of those inside it."""
+    if annotation is tracer.Header or annotation in KINDS:  # listed under their own names
+        return
+    if attrs.has(annotation):
+        for field, inner in typing.get_type_hints(annotation).items():
+            yield f"{name}.{field}"
+            yield from result_fields(f"{name}.{field}", inner)
+    else:
+        for argument in typing.get_args(annotation):
+            yield from result_fields(name, argument)
+
+
+def options():
+    for name in cli.COMMANDS:
+        yield f"kfd-tracer {name}"
+        for parameter in cli.root.get_command(None, name).params:
+            takes = "" if getattr(parameter, "is_flag", False) else " VALUE"
+            if isinstance(parameter, click.Option):
+                yield from (f"kfd-tracer {name} {option}{takes}" for option in parameter.opts)
+            for choice in getattr(parameter.type, "choices", ()):
+                yield f"kfd-tracer {name} {parameter.opts[-1]} {choice}"
+
+
+def keys(*arguments, inside=()):
+    with tempfile.TemporaryDirectory() as folder:
+        command = [sys.executable, "-m", "tracer", *arguments, "--json"]
+        found = json.loads(subprocess.run(command, capture_output=True, cwd=folder).stdout)
+    for key, value in found.items():
+        yield f"json {arguments[0]}.{key}"
+        if key in inside:
+            first = value[0] if isinstance(value, list) else value
+            yield from (f"json {arguments[0]}.{key}.{inner}" for inner in first)
+
+
+def surface():
+    yield from describe("tracer", tracer)
+    yield from options()
+    for kind in KINDS:
+        for name, field in fields(kind).items():
+            yield f"json {kind.kind}.{name}"
+            yield from (f"json {kind.kind}.{name} {value}" for value in field.names)
+    yield from result_fields("json report", tracer.analysis.Report)
+    yield from result_fields("tracer.analysis.Snapshot", tracer.analysis.Snapshot)
+    yield from keys("diff", SAMPLE, SAMPLE, inside=["before", "after", "figures"])
+    yield from keys("doctor", inside=["checks"])
+    yield from keys("list", inside=["perf", "gpu_counters"])
+
+
+if __name__ == "__main__":
+    print(*sorted(set(surface())), sep="\n")
