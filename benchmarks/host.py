@@ -67,7 +67,7 @@ async def share_of_core(path, pids, settle, seconds):
 
 def run(bench):
     # A process counts as young, and is read more often, for its first ten seconds.
-    settle, seconds = (0.1, 0.2) if bench.quick else (15, 60)
+    settle, seconds = (0.1, 0.2) if bench.quick else (12, 30)
     path = bench.scratch / "context.msgpack"
     for count, is_busy in (0, False), (8, False), (64, False), (8, True):
         (root := bench.scratch / f"{count}-{is_busy}").mkdir()

@@ -88,8 +88,9 @@ def totals(path, until_ns):
     command = [*KFD_TRACER, "report", "--json", "--until", f"{until_ns}ns", str(path)]
     report = json.loads(subprocess.run(command, capture_output=True, check=True).stdout)
     names = "stalls", "stalled_ns", "faults", "bytes_to_gpu", "bytes_to_host"
-    found = {name: [p[name] for p in report["processes"] if p[name] is not None] for name in names}
-    return {name: sum(values) if values else None for name, values in found.items()}
+    found = {name: [process[name] for process in report["processes"]] for name in names}
+    # With no process at all they are zero: a trace that missed everything must differ.
+    return {name: None if None in values else sum(values) for name, values in found.items()}
 
 
 def run(library, xnack, folder):
@@ -109,6 +110,10 @@ def run(library, xnack, folder):
     if done.returncode:
         print(f"  the recording FAILED with status {done.returncode}")
         return [DIFFERS]
+    return judge(path, result)
+
+
+def judge(path, result):
     found = json.loads(result.read_text())
     print(f"  HIP {found['hip']};", "; ".join(f"{k}: {v}" for k, v in found["steps"].items()))
     with tracer.read(path) as recording:

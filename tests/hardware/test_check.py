@@ -1,6 +1,5 @@
-"""As much of the hardware check as the rigs allow: real HIP on one, real events on another."""
+"""As much of the hardware check as the rigs allow: host/test_vm.py has real events."""
 
-import re
 import runpy
 import subprocess
 import sys
@@ -8,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from support import in_vm, need_program, need_rig
+from support import need_rig
 from tracer.kfd import topology
 
 CHECK = Path(__file__).with_name("check.py")
@@ -51,15 +50,3 @@ def test_the_workload_runs_on_the_real_hip_runtime():
     assert done.returncode == 0, done.stdout + done.stderr
     assert done.stdout.startswith("SIMULATED") and "Result: inconclusive" in done.stdout
     assert done.stdout.count("bounce: ran; evict: ran") == 2
-
-
-def test_totals_agree_with_a_kernels_counters_without_root(open_folder):
-    need_rig("kfd-vm")
-    flags = ["-shared", "-fPIC", "-Wall", "-Wextra", "-Werror", "-o", open_folder / "hip.so"]
-    subprocess.run([need_program("gcc"), *flags, CHECK.with_name("standin_hip.c")], check=True)
-    command = [sys.executable, CHECK, "--library", open_folder / "hip.so"]
-    output = in_vm(*command, share=open_folder, user="nobody").stdout
-    assert output.startswith("SIMULATED") and "Result: passed" in output
-    assert len(re.findall(r"ms stalled .* agrees", output)) == 2
-    assert len(re.findall(r"pages to (gpu|host) +16384 +16384  agrees", output)) == 4
-    assert re.search(r"faults +4 +4  agrees", output)

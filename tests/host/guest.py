@@ -214,6 +214,19 @@ def anothers_process():
     finish(watchers[1])
 
 
+def hardware():
+    """The hardware check's workload, on the stand-in for HIP that test_vm.py built."""
+
+    async def record():
+        workload = Path(__file__).parent.parent / "hardware/workload.py"
+        command = [sys.executable, "-S", workload, "./hip.so", "hardware.json"]
+        variables = os.environ | {"HSA_XNACK": "1"}
+        async with recording("hardware", command=command, env=variables) as seen:
+            await seen.trace.wait()
+
+    finish(start(lambda: trio.run(record), user=NOBODY))
+
+
 def doctors():
     finish(start(command_line("root.json", "doctor", "--json")))
     os.chmod("/dev/kfd", 0o660)
@@ -228,5 +241,5 @@ if __name__ == "__main__":
     for scene in everything, reuse, forks, clock:
         finish(start(lambda scene=scene: trio.run(scene)))
     finish(start(lambda: trio.run(launched, "launched"), user=NOBODY))
-    for scene in in_container, anothers_process, doctors:
+    for scene in in_container, anothers_process, hardware, doctors:
         finish(start(scene))

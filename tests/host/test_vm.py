@@ -2,14 +2,16 @@
 
 import json
 import re
+import runpy
 import shutil
+import subprocess
 import tempfile
 from pathlib import Path
 
 import pytest
 
 import tracer
-from support import cli, in_vm
+from support import TESTS, cli, in_vm, need_program, need_rig
 from support.host import Seen, compiled
 from tracer import records
 
@@ -19,7 +21,12 @@ def folder(tmp_path_factory):
     share = Path(tempfile.mkdtemp(prefix="kfd-tracer-test-"))
     guest = Path(__file__).with_name("guest.py")
     try:
-        in_vm(*compiled(guest, tmp_path_factory.mktemp("bytecode")), guest, share=share)
+        need_rig("kfd-vm")
+        flags = ["-shared", "-fPIC", "-Wall", "-Wextra", "-Werror", "-o", share / "hip.so"]
+        subprocess.run([need_program("gcc"), *flags, TESTS / "hardware/standin_hip.c"], check=True)
+        in_vm(
+            *compiled(guest, tmp_path_factory.mktemp("bytecode")), guest, share=share, timeout=560
+        )
         yield share
     finally:
         shutil.rmtree(share)
@@ -133,6 +140,11 @@ def doctor_tells_each_user_what_is_missing(folder):
     assert "--pid=host" in gaps("container")[1]["container"]
 
 
+def the_hardware_check_agrees_with_the_kernels_counters(folder):
+    judge = runpy.run_path(str(TESTS / "hardware/check.py"))["judge"]
+    assert judge(folder / "hardware.msgpack", folder / "hardware.json") == ["agrees"] * 4
+
+
 def test_one_boot(folder, subtests):
     """One test, so that parallel workers do not each boot a guest."""
     for check in (
@@ -144,6 +156,7 @@ def test_one_boot(folder, subtests):
         in_a_container_the_command_is_known_by_the_hosts_pid,
         without_root_anothers_process_shows_its_name_and_counters,
         doctor_tells_each_user_what_is_missing,
+        the_hardware_check_agrees_with_the_kernels_counters,
     ):
         with subtests.test(check.__name__):
             check(folder)
