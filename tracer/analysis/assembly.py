@@ -163,10 +163,6 @@ class Assembly:
             ours = episodes if has_stalls and not state.stalls.thinned else None
             driver, missed = state.driver.compare(index, rises, ours, moved if has_moves else None)
         longest = tuple(self._longest(life, episodes))
-        edges = np.array([max(life.since_ns, life.start_ns or 0), life.exit_ns or HUGE]).clip(
-            0, HUGE
-        )
-        before, until = covered(*self._windows[life.machine], edges).tolist()
         kernels = tuple(self._kernels.get(index, ()))
         unknown = [] if has_stalls else ["stalls", "stalled_ns"]
         unknown += ([] if has_faults else ["faults"]) + (
@@ -183,7 +179,7 @@ class Assembly:
             rank=about.rank if about else None,
             container=about.container if about else None,
             exited=life.exit_ns is not None,
-            observed_ns=max(until - before, stalled.stalled_ns),
+            observed_ns=max(self._observed(life), stalled.stalled_ns),
             stalls=stalled.stalls if has_stalls else None,
             stalled_ns=stalled.stalled_ns if has_stalls else None,
             longest_stall_ns=longest[0].duration_ns
@@ -208,6 +204,15 @@ class Assembly:
         if missed:
             self._missed.append(process)
         return process
+
+    def _observed(self, life: Life) -> int:
+        """For how long it was both alive and traced."""
+        edges = max(life.since_ns, life.start_ns or 0), life.exit_ns or HUGE
+        first, last = (min(max(edge, 0), HUGE) for edge in edges)
+        starts, ends = self._windows[life.machine]
+        if len(starts) == 1:
+            return min(last, int(ends[0])) - max(first, int(starts[0]))
+        return int(np.diff(covered(starts, ends, np.array([first, last])))[0])
 
     def _longest(self, life: Life, episodes: Episodes) -> Iterator[LongStall]:
         state, (starts, ends, retries, flags) = self._state, episodes

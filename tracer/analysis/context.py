@@ -92,6 +92,8 @@ class Memory:
 
     def rises(self, starts: Ints, ends: Ints) -> dict[str, int] | None:
         """What rose in sorted intervals, counting each reading once. None if there was none."""
+        if not self._rows:
+            return None
         firsts, lasts, sums = self._readings(starts, ends)
         if not (lasts > firsts).any():
             return None

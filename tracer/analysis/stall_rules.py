@@ -17,6 +17,7 @@ from tracer.host import chips
 from tracer.text import format_duration, format_size, plural
 
 MS, SECOND = 10**6, 10**9
+LEAST_NS = 50 * MS  # less time stalled than this is never a finding
 _TRIGGERS = {
     "svm": "'svm' means that the host changed or unmapped shared memory that the GPU uses.",
     "userptr": "'userptr' means that the host changed or unmapped pages registered with the GPU.",
@@ -53,7 +54,7 @@ class Case:
 
 
 def diagnose(case: Case) -> Iterator[Finding]:
-    if len(case.episodes.starts) or case.refaults:
+    if (case.process.stalled_ns or 0) >= LEAST_NS or case.refaults:
         rules = _Rules(case)
         for rule in rules.stuck, rules.vram, rules.numa, rules.short, rules.host, rules.rest:
             if finding := rule():
@@ -194,7 +195,7 @@ class _Rules:
     def _matters(self, stalls: Mask) -> bool:
         lengths = self._lengths[stalls]
         total = int(lengths.sum())
-        if total < 50 * MS:
+        if total < LEAST_NS:
             return False
         return 100 * total >= self._case.process.observed_ns or int(lengths.max()) >= 500 * MS
 

@@ -1,6 +1,7 @@
 """kfd-tracer report"""
 
 import contextlib
+import itertools
 import json
 import sys
 from typing import TYPE_CHECKING, Any
@@ -43,7 +44,10 @@ def command(**options: Any) -> int:
             report = _analyse_and_draw(opened, html, force=options["force"])
         try:
             if options["as_json"]:
-                json.dump(report.to_dict(), sys.stdout, indent=2)
+                # In large pieces: with PYTHONUNBUFFERED, every write is a system call.
+                tokens = json.JSONEncoder(indent=2).iterencode(report.to_dict())
+                while piece := "".join(itertools.islice(tokens, 10_000)):
+                    sys.stdout.write(piece)
                 print(flush=True)
             elif html != "-":
                 summary.show_report(report, full=options["full"])
