@@ -19,7 +19,7 @@ import click
 
 from tracer.cli.messages import say
 from tracer.cli.progress import Bar
-from tracer.cli.values import DURATION, PAGE_SIZE
+from tracer.cli.values import DURATION, PAGE_SIZE_OPTION
 from tracer.errors import InputError, OutputError
 from tracer.text import parse_duration, plural
 
@@ -114,12 +114,7 @@ _NARROWING: list[Any] = [
         multiple=True,
         help="Keep this Slurm job's processes. May be repeated.",
     ),
-    click.option(
-        "--page-size",
-        type=PAGE_SIZE,
-        default=4096,
-        help="The page size of the machine that a text log comes from.  [default: 4096]",
-    ),
+    PAGE_SIZE_OPTION,
     click.option("--strict", is_flag=True, help="Exit with 1 if a file is cut off or damaged."),
 ]
 vars(NARROWING)["OPTIONS"] = _NARROWING

@@ -29,4 +29,9 @@ def _parse_page_size(text: str) -> int:
 
 DURATION = _Parsed("duration", parse_duration)  # nanoseconds
 SIZE = _Parsed("size", parse_size)  # bytes
-PAGE_SIZE = _Parsed("size", _parse_page_size)
+PAGE_SIZE_OPTION = click.option(
+    "--page-size",
+    type=_Parsed("size", _parse_page_size),
+    default=4096,
+    help="The page size of the machine that a text log comes from.  [default: 4096]",
+)

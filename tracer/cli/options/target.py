@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from tracer.cli.plan import Plan
-from tracer.cli.values import DURATION, PAGE_SIZE
+from tracer.cli.values import DURATION, PAGE_SIZE_OPTION
 
 if TYPE_CHECKING:
     from tracer.records import Record
@@ -46,12 +46,7 @@ OPTIONS: list[Any] = [
         help="Ask the driver only for these, such as stall,vm_fault,reset_start; or all.",
     ),
     click.option("--realtime", is_flag=True, help="Read on a native thread, to outrun a storm."),
-    click.option(
-        "--page-size",
-        type=PAGE_SIZE,
-        default=4096,
-        help="The page size of the machine that a text log comes from.  [default: 4096]",
-    ),
+    PAGE_SIZE_OPTION,
     click.option("--strict", is_flag=True, help="Exit with 1 if the file is cut off or damaged."),
 ]
 
