@@ -32,15 +32,20 @@ def build(folder, environment):
 
 
 def check_whole(path, figures):
-    """Dropping a record is cheaper than keeping it, so a run that lost any does not count."""
-    counts = dict.fromkeys([ApiCall, Kernel, Lost], 0)
+    """For the job, dropping a record is cheaper than keeping it, so that must not have happened.
+
+    What a slow disk then costs the file makes no difference to the job.
+    """
+    taken = 0
     with tracer.read(path) as recording:
         for batch in recording.batches(spans=False):
-            for kind in counts:
-                counts[kind] += batch.count(kind)
-    whole = counts[Kernel] == figures["launches"] and counts[ApiCall] > figures["calls"]
-    if counts[Lost] or not whole:
-        raise RuntimeError(f"the recording is not whole: {counts}")
+            taken += batch.count(ApiCall) + batch.count(Kernel)
+            for lost in batch.records(Lost):
+                if lost.where == "runtime":
+                    raise RuntimeError(f"the trace buffer overflowed: {lost}")
+                taken += lost.count or 0
+    if taken < figures["calls"] + 4 * figures["launches"]:  # a launch is three calls and a kernel
+        raise RuntimeError(f"only {taken} records for {figures}")
 
 
 def run(bench):

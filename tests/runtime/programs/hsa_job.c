@@ -62,9 +62,13 @@ static void load(long n) {
 
 static void unload(long n) { OK(hsa_executable_destroy(executable)); }
 
+/* One at a time: the 6.3 runtime adds each queue to a vector without a lock, traced or not. */
 static hsa_queue_t *new_queue(void) {
+    static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
     hsa_queue_t *made;
+    pthread_mutex_lock(&lock);
     OK(hsa_queue_create(gpu, 64, HSA_QUEUE_TYPE_MULTI, NULL, NULL, UINT32_MAX, UINT32_MAX, &made));
+    pthread_mutex_unlock(&lock);
     return made;
 }
 
