@@ -44,7 +44,8 @@ def check_whole(path, figures):
                 if lost.where == "runtime":
                     raise RuntimeError(f"the trace buffer overflowed: {lost}")
                 taken += lost.count or 0
-    if taken < figures["calls"] + 4 * figures["launches"]:  # a launch is three calls and a kernel
+    # A launch is three calls and a kernel.
+    if taken < figures["call"]["count"] + 4 * figures["launch"]["count"]:
         raise RuntimeError(f"only {taken} records for {figures}")
 
 
@@ -64,6 +65,8 @@ def run(bench):
 
     ours, theirs = bench.alternate(traced, untraced)
     for key, (name, at_most) in TARGETS_US.items():
-        added = [with_us[key] - without[key] for with_us, without in zip(ours, theirs, strict=True)]
-        baseline = [figures[key] for figures in theirs]
-        bench.limit(f"Time added to {name}", added, "µs", at_most=at_most, baseline=baseline)
+        for clock in "wall", "CPU":
+            baseline = [figures[key][clock] for figures in theirs]
+            added = [a[key][clock] - b for a, b in zip(ours, baseline, strict=True)]
+            title = f"Added to {name}, {clock} time"
+            bench.limit(title, added, "µs", at_most=at_most, baseline=baseline)

@@ -1,6 +1,6 @@
 /* usage: runtime_job BURSTS   Prints what a HIP call and a launch take, in microseconds.
- * Each is the median over bursts of wall time in the calling thread. Between bursts the GPU and the
- * tracer catch up, so that neither a full queue nor a full trace buffer is what is measured. */
+ * Each is the calling thread's median over bursts. Between bursts the GPU and the tracer
+ * catch up, so that neither a full queue nor a full trace buffer is what is measured. */
 #include <stdio.h>
 #include <stdlib.h>
 #include <time.h>
@@ -16,36 +16,43 @@ int hipDeviceSynchronize();
 int hipLaunchKernel(const void *function, dim3 grid, dim3 block, void **args, size_t shared, void *stream);
 int __hipPushCallConfiguration(dim3 grid, dim3 block, size_t shared = 0, void *stream = 0);
 }
-enum { CALLS = 20000, LAUNCHES = 1000, MAX_BURSTS = 1000 };
+enum { CALLS = 10000, LAUNCHES = 1000, MAX_BURSTS = 1000 };
 
 __attribute__((global)) void nothing(int) {}
 
-static double now_us() {
+static double now_us(clockid_t clock) {
     timespec now;
-    clock_gettime(CLOCK_MONOTONIC, &now);
+    clock_gettime(clock, &now);
     return now.tv_sec * 1e6 + now.tv_nsec / 1e3;
 }
 
-template <class Work> static double median_us(int bursts, int count, Work work) {
-    static double times[MAX_BURSTS];
-    for (int burst = 0; burst < bursts; burst++) {
-        double start = now_us();
-        for (int i = 0; i < count; i++) work();
-        times[burst] = (now_us() - start) / count;
-        if (hipDeviceSynchronize()) exit(1);
-        usleep(30000);
-    }
-    qsort(times, bursts, sizeof *times, [](const void *a, const void *b) {
+static double median(double *values, int count) {
+    qsort(values, count, sizeof *values, [](const void *a, const void *b) {
         return *(const double *)a < *(const double *)b ? -1 : 1;
     });
-    return times[bursts / 2];
+    return values[count / 2];
+}
+
+template <class Work> static void time_bursts(const char *name, int bursts, int count, Work work) {
+    static double wall[MAX_BURSTS], cpu[MAX_BURSTS];
+    for (int burst = 0; burst < bursts; burst++) {
+        double cpu_start = now_us(CLOCK_THREAD_CPUTIME_ID), start = now_us(CLOCK_MONOTONIC);
+        for (int i = 0; i < count; i++) work();
+        wall[burst] = (now_us(CLOCK_MONOTONIC) - start) / count;
+        cpu[burst] = (now_us(CLOCK_THREAD_CPUTIME_ID) - cpu_start) / count;
+        if (hipDeviceSynchronize()) exit(1);
+        usleep(40000);
+    }
+    printf("\"%s\": {\"wall\": %f, \"CPU\": %f, \"count\": %d}", name, median(wall, bursts),
+           median(cpu, bursts), bursts * count);
 }
 
 int main(int argc, char **argv) {
     int bursts = argc > 1 ? atoi(argv[1]) : 0, device;
     if (bursts < 1 || bursts > MAX_BURSTS) return 2;
-    double launch = median_us(bursts, LAUNCHES, [] { nothing<<<1, 64>>>(0); });
-    double call = median_us(bursts, CALLS, [&] { hipGetDevice(&device); });
-    printf("{\"call\": %f, \"launch\": %f, \"calls\": %d, \"launches\": %d}\n", call, launch,
-           bursts * CALLS, bursts * LAUNCHES);
+    printf("{");
+    time_bursts("launch", bursts, LAUNCHES, [] { nothing<<<1, 64>>>(0); });
+    printf(", ");
+    time_bursts("call", bursts, CALLS, [&] { hipGetDevice(&device); });
+    printf("}\n");
 }

@@ -1,10 +1,11 @@
 """From what was copied out of one process's trace buffer to records. It trusts none of it."""
 
+import contextlib
 import struct
 from array import array
 from collections import deque
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from tracer.clock import now_ns
 from tracer.records import (
@@ -28,6 +29,7 @@ MAX_TEXT = 16384
 MAX_NAME_BYTES = 64 << 20  # of one process, counting _NAME_OVERHEAD for each
 MAX_NOTICES = 16
 _NAME_OVERHEAD = 200
+_MAX_CALLS = 1024
 _NO_U32, _NO_U64, _MAX_NS, _MAX_LOST = 2**32 - 1, 2**64 - 1, 2**61, 2**48
 _MESSAGE = struct.Struct("=IHH")
 
@@ -68,6 +70,17 @@ def _must_be_below(limit: int, number: int) -> int:
     return number
 
 
+class _Coding(NamedTuple):
+    """From the shim's numbers for names to their places in a text column."""
+
+    codes: dict[int, int]
+    names: list[str]
+
+    def apply(self, numbers: "memoryview[int]") -> Texts:
+        codes = list(map(self.codes.__getitem__, numbers.tolist()))
+        return Texts(array("I", codes).tobytes(), self.names)
+
+
 class Decoder:
     """`counters` are the profile's names, in its order. `notice` gets what to tell the user."""
 
@@ -79,6 +92,7 @@ class Decoder:
         self._lost = [0] * LOST_TYPES
         self._names: dict[int, str] = {}
         self._name_bytes = 0
+        self._call_coding = _Coding({}, [])
         self._names_in: dict[int, list[int]] = {}  # by code object
         self._unloaded_names: deque[int] = deque()
         # By type: how many words come before the text, and who takes them.
@@ -117,19 +131,29 @@ class Decoder:
         }
         columns["pid"] = struct.pack("i", self._pid) * length
         if kind is not Copy:
-            columns["name"] = self._texts(_cut(entries, _NAME_AT).tolist(), kind is Kernel)
+            columns["name"] = self._texts(_cut(entries, _NAME_AT), kind is Kernel)
         if kind is Kernel:
             columns["grid"] = _triples(entries, _GRID_AT)
             columns["workgroup"] = _triples(entries, _WORKGROUP_AT)
         return Table(kind, length, columns)
 
-    def _texts(self, numbers: list[int], optional: bool) -> Texts:
+    def _texts(self, numbers: "memoryview[int]", is_kernel: bool) -> Texts:
+        # There are few calls, and batches with one list of names are joined without decoding.
+        if not is_kernel:
+            with contextlib.suppress(KeyError):
+                return self._call_coding.apply(numbers)
+        present = set(numbers)
+        if not is_kernel and len(self._call_coding.codes) < _MAX_CALLS:
+            present.update(self._call_coding.codes)
         names: dict[str, int] = {}
         codes = {}
-        for number in sorted(set(numbers)):
-            name = self._names.get(number, None if optional else f"unknown_{number}")
+        for number in sorted(present):
+            name = self._names.get(number, None if is_kernel else f"unknown_{number}")
             codes[number] = _NO_U32 if name is None else names.setdefault(name, len(names))
-        return Texts(array("I", map(codes.__getitem__, numbers)).tobytes(), list(names))
+        coding = _Coding(codes, list(names))
+        if not is_kernel:
+            self._call_coding = coding
+        return coding.apply(numbers)
 
     def _losses(self, taken: Taken) -> list[Record]:
         found: list[Record] = []
@@ -196,6 +220,7 @@ class Decoder:
 
     def _call_name(self, number: int, name: str) -> None:
         self._remember(number, name)
+        self._call_coding.codes.pop(number, None)
 
     def _load(self, time: int, number: int, gpu: int, address: int, size: int, uri: str) -> Record:
         return CodeObjectLoad(
