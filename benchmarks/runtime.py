@@ -49,24 +49,33 @@ def check_whole(path, figures):
         raise RuntimeError(f"only {taken} records for {figures}")
 
 
-def run(bench):
-    environment = rig_environment()
-    job = [build(bench.scratch, environment), 3 if bench.quick else 41]
+def compare(bench, job, environment, how, clocks, cores=None):
     path = bench.scratch / "trace.msgpack"
+    options = {"env": environment, "preexec_fn": cores and (lambda: os.sched_setaffinity(0, cores))}
 
     def untraced():
-        return json.loads(measure(job, env=environment).stdout)
+        return json.loads(measure(job, **options).stdout)
 
     def traced():
         record = [KFD_TRACER, "record", "--runtime", "--quiet", "--force", "-o", path, "--"]
-        figures = json.loads(measure([*record, *job], env=environment).stdout)
+        figures = json.loads(measure([*record, *job], **options).stdout)
         check_whole(path, figures)
         return figures
 
     ours, theirs = bench.alternate(traced, untraced)
     for key, (name, at_most) in TARGETS_US.items():
-        for clock in "wall", "CPU":
+        for clock in clocks:
             baseline = [figures[key][clock] for figures in theirs]
             added = [a[key][clock] - b for a, b in zip(ours, baseline, strict=True)]
-            title = f"Added to {name}, {clock} time"
+            title = f"Added to {name}, {clock} time, {how}"
             bench.limit(title, added, "µs", at_most=at_most, baseline=baseline)
+
+
+def run(bench):
+    environment = rig_environment()
+    job = [build(bench.scratch, environment), 3 if bench.quick else 41]
+    # On a small machine the tracer, and the thread that plays the GPU, preempt the job.
+    first, *others = sorted(os.sched_getaffinity(0))
+    if others:
+        compare(bench, [*job, first], environment, "on its own core", ["wall"], others)
+    compare(bench, job, environment, "sharing all cores", ["wall", "CPU"])

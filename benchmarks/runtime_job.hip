@@ -1,6 +1,8 @@
-/* usage: runtime_job BURSTS   Prints what a HIP call and a launch take, in microseconds.
+/* usage: runtime_job BURSTS [CORE]   Prints what a HIP call and a launch take, in microseconds.
  * Each is the calling thread's median over bursts. Between bursts the GPU and the tracer
- * catch up, so that neither a full queue nor a full trace buffer is what is measured. */
+ * catch up, so that neither a full queue nor a full trace buffer is what is measured.
+ * With CORE, the calling thread alone moves to that core. */
+#include <sched.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <time.h>
@@ -50,6 +52,14 @@ template <class Work> static void time_bursts(const char *name, int bursts, int 
 int main(int argc, char **argv) {
     int bursts = argc > 1 ? atoi(argv[1]) : 0, device;
     if (bursts < 1 || bursts > MAX_BURSTS) return 2;
+    nothing<<<1, 64>>>(0); /* every other thread starts now, and so stays where it is */
+    if (hipDeviceSynchronize()) return 1;
+    if (argc > 2) {
+        cpu_set_t core;
+        CPU_ZERO(&core);
+        CPU_SET(atoi(argv[2]), &core);
+        if (sched_setaffinity(0, sizeof core, &core)) return 1;
+    }
     printf("{");
     time_bursts("launch", bursts, LAUNCHES, [] { nothing<<<1, 64>>>(0); });
     printf(", ");
