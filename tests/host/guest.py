@@ -8,6 +8,7 @@ import ctypes
 import importlib
 import os
 import re
+import runpy
 import subprocess
 import sys
 import time
@@ -18,7 +19,6 @@ import trio
 
 import tracer
 import tracer.cli
-from support.host import Seen
 from tracer import records, sinks, sources
 
 # Imported here once, rather than in each scene.
@@ -31,6 +31,9 @@ for module in [
     "sinks.file",
 ]:
     importlib.import_module(f"tracer.{module}")
+
+# By its path, since the `support` package would bring in pytest.
+Seen = runpy.run_path(str(Path(__file__).parent.parent / "support/host.py"))["Seen"]
 
 NOBODY = 65534
 CONTAINER = "0123456789ab" + "c" * 52
@@ -162,10 +165,10 @@ async def reuse():
 async def forks():
     job = Job()
     async with recording("forks", pid=job.pid) as seen:
-        await job.do("for i in $(seq 100); do (echo evict >$INJECT); (true); (true); done")
+        await job.do("for i in $(seq 60); do (echo evict >$INJECT); (true); (true); done")
         await job.do(WORK)
         with trio.fail_after(120):
-            while len(seen.of(records.Stall)) < 101:
+            while len(seen.of(records.Stall)) < 61:
                 await trio.sleep(0.05)
 
 

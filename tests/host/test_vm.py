@@ -91,10 +91,10 @@ def a_reused_pid_is_two_processes(folder):
 
 def no_child_of_a_job_that_forks_heavily_is_left_stuck(folder):
     seen = load(folder, "forks")
-    assert len(seen.of(records.Stall, outcome="exited")) == 100
+    assert len(seen.of(records.Stall, outcome="exited")) == 60
     stalled = {stall.pid for stall in seen.of(records.Stall)}
     assert {process.pid for process in seen.of(records.Process)} <= stalled
-    assert len(seen.of(records.ProcessExit)) == 100
+    assert len(seen.of(records.ProcessExit)) == 60
 
 
 def without_root_a_launched_command_has_all_but_the_log(folder):

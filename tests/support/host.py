@@ -8,7 +8,6 @@ import sys
 import trio
 
 import tracer
-from support import TESTS
 from tracer import sources
 
 # Runs each line that it is given, and answers with the value of `answer`.
@@ -57,7 +56,7 @@ def write_counters(root, pid, gpu_id, **values):
 
 def compiled(script, cache):
     """A command for Python, with bytecode ready for a script's imports: a guest compiles slowly."""
-    python = ["env", f"PYTHONPATH={TESTS}", f"PYTHONPYCACHEPREFIX={cache}", sys.executable]
+    python = ["env", f"PYTHONPYCACHEPREFIX={cache}", sys.executable]
     code = f"import runpy; runpy.run_path({str(script)!r})"
     subprocess.run(
         [*python, "-c", code], check=True, env=os.environ | {"PYTHONDONTWRITEBYTECODE": ""}
