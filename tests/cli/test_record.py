@@ -95,6 +95,23 @@ def test_a_signal_leaves_a_whole_file_and_no_child(number, job):
         os.killpg(record.pid, 0)
 
 
+def test_a_signal_ends_a_start_up_that_hangs():
+    os.mkfifo("unread")
+    with subprocess.Popen([KFD_TRACER, "record", "-o", "unread", "--", "touch", "ran"]) as record:
+        wait_until(lambda: len(os.listdir(f"/proc/{record.pid}/task")) > 1)  # one is opening it
+        record.terminate()
+    assert (record.returncode, os.listdir()) == (143, ["unread"])
+
+
+def test_a_file_on_the_path_that_cannot_be_run(tmp_path):
+    (tmp_path / "app").touch()
+    cli("record", "--", "app", status=126, env=os.environ | {"PATH": str(tmp_path)})
+
+
+def test_a_guard_does_not_pass_because_its_recording_is_gone():
+    cli("record", "--fail-if", "stalled>1s", "--", "rm", "trace.msgpack", status=1)
+
+
 @contextlib.contextmanager
 def on_a_terminal(*arguments):
     ours, theirs = pty.openpty()

@@ -112,12 +112,13 @@ def test_following_a_log_that_grows_and_is_rotated(tmp_path):
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as tail:
         assert "queue_evict" in tail.stdout.readline()
         with open(log, "a") as file:
-            file.write("7 a 0\n")
-        assert [tail.stdout.readline().split()[1] for _ in range(2)] == ["queue_restore", "stall"]
+            file.write("7 a R\n")
+        assert "put off" in tail.stdout.readline()
         log.rename(tmp_path / "a.log.1")
-        log.write_text("3 1 job hang\n")
-        assert "reset_start" in tail.stdout.readline()
-        tail.terminate()
+        log.write_text("a 9 -7 a 0\n")
+        assert "queue_restore" in tail.stdout.readline()
+        assert "8 ns  userptr, 1 retry" in tail.stdout.readline()
+        tail.stdout.close()  # which ends it, though it has nothing more to print
     assert tail.returncode == 0
 
 

@@ -6,6 +6,7 @@ import lzma
 
 import pytest
 
+import tracer
 from support.logs import CAPTURES, decode, parse
 from tracer import InputError
 from tracer import records as r
@@ -35,6 +36,14 @@ SAVED = {
     "coloured": each("\x1b[32m{line}\x1b[0m\n"),
     "quoted": each('"{line}"\n'),
     "comments and blanks": each("# 9 1 -2 3 4\n\n{line}\n"),
+    "comments after marks": b"\xef\xbb\xbf# 9 1000000000 -2 a 1\n"
+    + each("\x1b[2m# {line}\n// {line}\n{line}\n"),
+    "tput": each("\x1b[1m{line}\x1b(B\x1b[m\n"),
+    "rsyslog's NUL": CLEAN.replace("d298 0\na 9483", "d298 #000\na 9483").encode(),
+    "repr": "".join(f"INFO got {line + chr(10)!r}\n" for line in CLEAN.splitlines()).encode(),
+    "docker": each('{{"log":"{line}\\n","stream":"stdout"}}\n').replace(b">", b"\\u003e"),
+    "tabs": CLEAN.replace(" ", "\t").replace("f\t1\t2\t3", "f 1 2 3").encode(),
+    "gzip and padding": gzip.compress(CLEAN.encode()) + bytes(300),
     "nul": b"\0" * 100 + each("{line}\0\n"),
     "no final newline": CLEAN.rstrip("\n").encode(),
     "no-break spaces": CLEAN.replace(" ", "\u00a0").encode(),
@@ -65,6 +74,30 @@ def test_a_prefix_is_found_without_a_timed_line_to_learn_it_from():
 def test_a_jobs_own_line_is_not_taken_for_a_reset():
     _, stray = decode("log: 9 5 -7 a 1\nepoch: 3 10 batches left\n")
     assert stray == r.Unknown(time_ns=5, text="epoch: 3 10 batches left")
+
+
+@pytest.mark.parametrize("line", ["epoch: 3 100", "next: 2 10:30", "step: 1 10:30"])
+def test_nor_is_a_short_one_whose_prefix_nothing_vouches_for(line):
+    assert decode(f"9 5 -7 a 1\n{line}\n")[1] == r.Unknown(time_ns=5, text=line)
+    with pytest.raises(InputError, match="no driver line"):
+        decode(f"Build log\n{line}\n")
+
+
+@pytest.mark.parametrize("prefix", ["", "node7: "])
+def test_a_name_that_looks_like_a_line_stays_a_name(prefix):
+    lines = "9 1000000000 -42 a 1", "1 2a:a 9999 -42 a", "c 2a 9 5 -7 a 1"
+    _, fault, start = decode("".join(f"{prefix}{line}\n" for line in lines))
+    assert (fault.name, start.name) == ("a 9999 -42 a", "9 5 -7 a 1")
+
+
+def test_a_rotated_log_is_one_log(tmp_path):
+    (tmp_path / "kfd.log.10.gz").write_bytes(gzip.compress(b"9 1 -7 a 1"))
+    (tmp_path / "kfd.log.2").write_bytes("a 2 -7 a R\n".encode("utf-16"))
+    (tmp_path / "kfd.log.1").write_text("")
+    (tmp_path / "kfd.log").write_text("a 9 -7 a 0\n")
+    for paths in [tmp_path], sorted(tmp_path.iterdir()):
+        with tracer.read(*paths) as recording:
+            assert [(s.duration_ns, s.retries) for s in recording.records(r.Stall)] == [(8, 1)]
 
 
 def test_a_line_with_no_time_gets_the_nearest_and_of_two_the_earlier():

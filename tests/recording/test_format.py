@@ -60,7 +60,9 @@ def test_a_recording_of_format_1_still_opens_whole(name):
     wanted = json.loads((DATA / "format-1.json").read_text())
     got = json_lines(cli("export", DATA / name, "--format", "jsonl", "--strict").stdout)
     assert len(got) == len(wanted["records"]) + wanted["filler"]
-    for record, old in zip((x for x in got if x.get("pid") != 999999), wanted["records"], strict=True):
+    for record, old in zip(
+        (x for x in got if x.get("pid") != 999999), wanted["records"], strict=True
+    ):
         assert record.items() >= old.items()
     filler = [x["address"] for x in got if x.get("pid") == 999999]
     assert filler == [n * 4096 for n in range(wanted["filler"])]
@@ -154,6 +156,13 @@ def test_a_pipe_gives_its_header_and_then_every_record():
     code = "import tracer\nwith tracer.read('-') as r: print(r.header.target, len(list(r)))"
     done = subprocess.check_output([sys.executable, "-c", code], input=b"9 1 -7 a 1\na 2 -7 a\n")
     assert done == b"log 3\n"
+
+
+def test_reading_starts_again_after_closing():
+    with tracer.read(DATA / "format-1.msgpack") as recording:
+        assert recording.header.pid == 7
+    with recording:
+        assert len(list(recording)) > 100
 
 
 def test_an_old_file_survives_until_the_first_write(tmp_path):

@@ -223,9 +223,63 @@ async def test_following_a_recording_to_its_end(tmp_path):
         assert [stall async for stall in stalls] == []
 
 
+async def test_a_later_subscriber_gets_no_span_made_across_the_gap():
+    send, receive = trio.open_memory_channel(0)
+
+    async def source(feed):
+        async for records in receive:
+            await feed.send(records)
+
+    async with tracer.open_trace(sources=[source]) as trace:
+        async with trace.subscribe() as first:
+            await send.send([evict(1)])
+            await anext(first)
+        for records in [restore(2)], []:
+            await send.send(records)
+        async with trace.subscribe(r.Stall) as stalls, send:
+            await send.send([evict(10), restore(11)])
+            assert (await anext(stalls)).time_ns == 10
+
+
+async def test_the_trace_ends_with_its_only_sink_however_early():
+    async def endless(feed):
+        await trio.sleep_forever()
+
+    async def done(batches):
+        pass
+
+    for subscribes in False, True:
+        async with tracer.open_trace(sources=[endless], sinks=[done]) as trace:
+            if subscribes:
+                async with trace.subscribe():
+                    await trio.lowlevel.checkpoint()
+            with trio.fail_after(60):
+                await trace.wait()
+
+
+async def test_what_is_lost_before_the_start_is_counted():
+    async def eager(feed):
+        for n in range(5000):
+            feed.send_nowait([r.Unknown(time_ns=n, text="x")])
+
+    async with tracer.open_trace(sources=[eager]) as trace, trace.subscribe(r.Unknown) as lines:
+        assert len([line async for line in lines]) + lines.lost == 5000
+
+
+def test_a_subscription_that_is_dropped_holds_up_no_replay(tmp_path):
+    (log := tmp_path / "a.log").write_bytes(b"b 1 -7 @1(1) a 1\n" * 200_000)
+    with tracer.sync.open_trace(sources=[tracer.sources.Replay(log)]) as trace:
+        assert next(trace.subscribe()).kind == "unmap"
+        trace.wait()
+
+
 def test_a_callers_mistakes_are_value_and_type_errors():
     with pytest.raises(ValueError, match="not among the driver's events"):
         tracer.sources.Kfd(kinds=[r.Counter])
+    with pytest.raises(TypeError, match="reasons must be a tuple"):
+        tracer.Batch([r.Throttle(time_ns=1, gpu_id=1, reasons=["a", 1], count=1)])
+    with pytest.raises(ValueError, match="NUL"), tracer.sync.open_trace(command=["echo", "a\0"]):
+        pass
     with pytest.raises(TypeError, match="pid cannot be None"):
         tracer.Batch([evict(1, pid=None)])
     with pytest.raises(ValueError, match="out of the range"):

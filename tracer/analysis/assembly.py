@@ -8,7 +8,15 @@ import attrs
 import numpy as np
 
 from tracer import records
-from tracer.analysis import gaps, incident_rules, paging_rules, stall_rules, verdict, wording
+from tracer.analysis import (
+    earlier,
+    gaps,
+    incident_rules,
+    paging_rules,
+    stall_rules,
+    verdict,
+    wording,
+)
 from tracer.analysis.activity import LONGEST
 from tracer.analysis.census import Life, Machine
 from tracer.analysis.columns import HUGE, Ints, covered
@@ -34,6 +42,7 @@ class Assembly:
         self._episodes, self._stalled = state.stalls.episodes(), state.stalls.totals()
         self._faults, self._unmaps = state.latencies.results(), state.unmaps.index()
         self._migrations, self._copies = state.migrations.index(), state.copies.index()
+        self._earlier = self._begun_earlier()
         self._places = Places(state)
         self._windows = {machine: self._when_traced(machine) for machine in state.hosts}
         self._hosts = {machine: self._host(machine) for machine in state.hosts}
@@ -66,7 +75,9 @@ class Assembly:
         report = Report(
             summary="",
             complete=complete,
-            lower_bounds=not complete or state.gaps.lowers_totals or bool(self._missed),
+            lower_bounds=not complete
+            or state.gaps.lowers_totals
+            or bool(self._missed or self._earlier),
             simulated=any(trace.header.simulated for trace in traces),
             findings=verdict.ranked(self._findings()),
             notes=tuple({(n.id, n.title): n for n in self._notes(complete)}.values()),
@@ -98,8 +109,18 @@ class Assembly:
             if self._has_events(index) or any(index in table for table in tables):
                 yield life
 
+    def _begun_earlier(self) -> dict[int, earlier.Retrying]:
+        """The first retries that belong to no stall that we have."""
+        found = {}
+        for life, retrying in self._state.earlier.retrying.items():
+            totals, starts = self._stalled.get(life), Episodes(*self._episodes[life]).starts
+            is_unsure = totals and (totals.unmeasured or self._state.stalls.thinned)
+            if not is_unsure and retrying.since_ns < starts.min(initial=HUGE):
+                found[life] = retrying
+        return found
+
     def _has_events(self, life: int) -> bool:
-        tables = self._stalled, self._faults, self._migrations, self._unmaps
+        tables = self._stalled, self._faults, self._migrations, self._unmaps, self._earlier
         return any(life in table for table in tables)
 
     def _when_traced(self, machine: Machine) -> tuple[Ints, Ints]:
@@ -255,6 +276,9 @@ class Assembly:
                 refaults=self._places.search.refaults(life.index),
                 pulls=next(pulls, (0,) * 5),
             )
+            if retrying := self._earlier.get(life.index):
+                last_ns = min(life.exit_ns or HUGE, state.homes[life.index].end_ns)
+                yield from filter(None, [earlier.diagnose(retrying, process, case.who, last_ns)])
             yield from stall_rules.diagnose(case)
             yield from paging_rules.diagnose(case)
             for kind, incident in host.incidents.last.items():

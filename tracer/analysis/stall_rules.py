@@ -18,6 +18,11 @@ from tracer.text import format_duration, format_size, plural
 
 MS, SECOND = 10**6, 10**9
 LEAST_NS = 50 * MS  # less time stalled than this is never a finding
+STUCK_ADVICE = (
+    "No remedy is confirmed. A restore cannot finish while the pages that it needs are "
+    "swapped out or keep moving, so check the process's VmSwap and the host's free memory "
+    "before you restart the job."
+)
 _TRIGGERS = {
     "svm": "'svm' means that the host changed or unmapped shared memory that the GPU uses.",
     "userptr": "'userptr' means that the host changed or unmapped pages registered with the GPU.",
@@ -87,9 +92,7 @@ class _Rules:
             "cannot restart its queues",
             f"The driver put off the restore {plural(retries, 'time')} (trigger: "
             f"{self._triggers(stuck)}). {alive}{self._meanwhile(stuck)}",
-            "No remedy is confirmed. A restore cannot finish while the pages that it needs are "
-            "swapped out or keep moving, so check the process's VmSwap and the host's free memory "
-            "before you restart the job.",
+            STUCK_ADVICE,
             length,
         )
 

@@ -17,6 +17,7 @@ from tracer.analysis.columns import HUGE, Groups, Ints, Recent, ints, raw, too_m
 from tracer.analysis.context import MAX_READINGS, Mappings, Memory
 from tracer.analysis.counters import DriverCounters, PerfCounters
 from tracer.analysis.culprits import Culprits
+from tracer.analysis.earlier import EarlierStalls
 from tracer.analysis.paging import Faults, Latencies, Moves, Traffic
 from tracer.analysis.ranges import Ranges
 from tracer.analysis.selection import trace_key
@@ -34,7 +35,7 @@ CHUNK = 65536
 _OF_PROCESSES = (
     *(records.Stall, records.PageFault, records.Migration, records.Unmap, records.Mapping),
     *(records.Sample, records.Kernel, records.DispatchCounters, records.ApiCall, records.Copy),
-    *(records.ProcessCounters, records.TaskName),
+    *(records.ProcessCounters, records.TaskName, records.QueueRestore),
 )
 _OF_HOSTS = (records.HostActivity, records.HostSettings, records.Counter, records.KernelLog)
 _WANTED = frozenset((*LIFECYCLE, *_OF_PROCESSES, *_OF_HOSTS, *gaps.KINDS, *incidents.KINDS))
@@ -64,7 +65,7 @@ class State:
         self.census = Census()
         self.hosts: dict[Machine, Host] = {}
         self.homes: dict[int, Trace] = {}  # where each process was last heard of
-        self.stalls = Stalls()
+        self.stalls, self.earlier = Stalls(), EarlierStalls()
         self.latencies, self.migrations, self.copies = Latencies(), Traffic(), Traffic()
         self.unmaps = Groups("processes and GPUs", 2, np.add)
         self.ranges, self.mappings, self.culprits = Ranges(), Mappings(), Culprits()
@@ -147,6 +148,8 @@ class State:
             self.stalls.add(
                 table, lives, trace.end_ns, {k: ns for k, ns in exits if ns is not None}
             )
+        elif kind is records.QueueRestore:
+            self.earlier.add(table, lives)
         elif kind is records.Unmap:
             self.unmaps.add(lives, ints(table, "gpu_id"), np.ones_like(lives))
         elif kind is records.Mapping:

@@ -29,6 +29,7 @@ class Plan:
         # Set by running it: the trace, once it has started, and whether a source or sink failed.
         self.trace: Trace | None = None
         self.failed = False
+        self.interrupted_by: int | None = None  # a signal that came before the start
 
 
 def with_options(*groups: ModuleType) -> Callable[[F], F]:

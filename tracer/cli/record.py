@@ -34,9 +34,7 @@ def command(**options: Any) -> int:
     if conditions and is_stream:
         raise click.UsageError("--fail-if reads the recording back, so it needs -o FILE")
     status = tracing.run(plan)
-    if path is None or is_stream or plan.failed or not os.path.exists(path):
-        return status
-    if options["quiet"] and not conditions:
+    if is_stream or plan.failed or plan.trace is None:
         return status
     verdict = summary.summarise(path, quiet=options["quiet"], conditions=conditions)
     return status or verdict

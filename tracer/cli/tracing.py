@@ -1,6 +1,7 @@
 """What `record`, `tail`, `top` and `demo` share: running a plan as a well-behaved wrapper."""
 
 import contextlib
+import ctypes
 import gc
 import logging
 import os
@@ -30,6 +31,7 @@ _STOPPING = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 # Job launchers send these to the process that they started, meaning the job.
 _ALSO_FORWARDED = (signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2)
 _FROM_KEYBOARD = (signal.SIGINT, signal.SIGQUIT)
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
 def make_plan(options: dict[str, Any], *groups: ModuleType) -> Plan:
@@ -89,13 +91,17 @@ def _has_keyboard() -> bool:
     return False
 
 
-async def _obey(signals: AsyncIterator[int], trace: Trace) -> None:
+async def _obey(signals: AsyncIterator[int], plan: Plan, start_up: trio.CancelScope) -> None:
     """A command gets the signal, and we record until it exits. Otherwise the trace stops."""
-    command, asked = trace._target, False
+    asked = False
     async for number in signals:
-        if isinstance(command, Command) and command.exit_status is None:
+        if (trace := plan.trace) is None:
+            if number in _STOPPING:
+                plan.interrupted_by = number
+                start_up.cancel()
+        elif isinstance(trace._target, Command) and trace.exit_status is None:
             if number not in _FROM_KEYBOARD or not _has_keyboard():
-                command.send_signal(number)
+                trace._target.send_signal(number)
         elif number in _STOPPING:
             if asked and number == signal.SIGINT:  # again, so a sink is keeping the user waiting
                 trace._hurry()
@@ -114,6 +120,7 @@ async def _stop_after(duration_ns: int, trace: Trace) -> None:
 
 async def _trace(plan: Plan, signals: AsyncIterator[int]) -> None:
     async with trio.open_nursery() as helpers:
+        helpers.start_soon(_obey, signals, plan, helpers.cancel_scope)
         async with open_trace(
             sources=plan.sources if plan.target == "from" else [_allow_many_fds, *plan.sources],
             sinks=plan.sinks,
@@ -125,7 +132,6 @@ async def _trace(plan: Plan, signals: AsyncIterator[int]) -> None:
             plan.trace = trace
             # Start-up's objects never die, and walking them would hold up the readers.
             gc.freeze()
-            helpers.start_soon(_obey, signals, trace)
             if plan.duration_ns is not None:
                 helpers.start_soon(_stop_after, plan.duration_ns, trace)
             await trace.wait()
@@ -140,12 +146,20 @@ async def _main(plan: Plan) -> None:
         await _trace(plan, signals)
 
 
+def _tune_process() -> None:
+    # How long a thread that writes may keep the interpreter from the tasks that read.
+    sys.setswitchinterval(0.0001)
+    # glibc would give each frame's buffers back to the kernel, and fault them in again.
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        mallopt(_M_TRIM_THRESHOLD, 8 << 20)
+        mallopt(_M_MMAP_THRESHOLD, 4 << 20)
+
+
 def run(plan: Plan) -> int:
     """Returns the exit status: the command's if it failed, else 1 if we did."""
     LOGGER.addHandler(_Say())
     LOGGER.propagate = False
-    # How long a thread that writes may keep the interpreter from the tasks that read.
-    sys.setswitchinterval(0.0001)
+    _tune_process()
     failed = False
     try:
         trio.run(_main, plan)
@@ -155,6 +169,8 @@ def run(plan: Plan) -> int:
         _say_all(group)
         failed = True
     plan.failed = failed
+    if plan.interrupted_by and plan.trace is None:
+        return 128 + plan.interrupted_by
     if plan.command and (left := lineage.orphans()):
         pids = ", ".join(map(str, sorted(left)[:5]))
         say(

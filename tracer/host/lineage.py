@@ -70,7 +70,8 @@ def orphans() -> set[int]:
         with contextlib.suppress(OSError):
             if os.getpgid(pid) == group and pid != os.getpid() and (facts := _stat(pid)):
                 adopted = facts[1] not in (parent, 0) and os.getpgid(facts[1]) != group
-                if adopted and facts[0] != b"Z" and facts[3] >= start:
+                is_younger = (facts[3], pid) > (start, os.getpid())  # a start is in whole ticks
+                if adopted and facts[0] != b"Z" and is_younger:
                     found.add(pid)
     return found
 

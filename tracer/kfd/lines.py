@@ -57,6 +57,7 @@ _TIMED: dict[int, tuple[type[Record], re.Pattern[bytes], tuple[str, ...]]] = {
 # The order of the native decoder's tables, and of each one's columns.
 TIMED_COLUMNS = {kind: names for kind, _, names in _TIMED.values()}
 _START = re.compile(rb"(?<![0-9A-Za-z])[5-9ab](?= \d)")
+_COMMENT = re.compile(rb"[ \t]*(?:#|//|[^ \t!-~])")  # or something invisible before one
 
 
 def _converters(page_size: int) -> dict[str, Callable[[Any], int]]:
@@ -89,7 +90,8 @@ class Timed(NamedTuple):
 class TimedLines:
     """Collects the lines that carry a time, which are nearly all of them, as columns.
 
-    With `prefixed`, a line may follow any text that is not a comment.
+    With `prefixed`, a line may follow other text. `feed` leaves to its caller one that may be
+    commented out, or is short enough to be a task's name.
     """
 
     def __init__(self, page_size: int, prefixed: bool, codes: bytes) -> None:
@@ -104,10 +106,9 @@ class TimedLines:
     def match(self, line: bytes) -> Timed | None:
         if (timed := self._match_at(line, 0)) or not self._prefixed:
             return timed
-        if not line.lstrip(b" \t").startswith(b"#"):
-            for start in _START.finditer(line):
-                if timed := self._match_at(line, start.start()):
-                    return timed
+        for start in _START.finditer(line):
+            if timed := self._match_at(line, start.start()):
+                return timed
         return None
 
     def _match_at(self, line: bytes, start: int) -> Timed | None:
@@ -125,6 +126,9 @@ class TimedLines:
     def feed(self, data: bytes, offset: int) -> int:
         """Take whole lines from `offset` on. Returns where the first other line begins."""
         while (end := data.find(b"\n", offset)) >= 0 and (timed := self.match(data[offset:end])):
+            is_doubtful = end - offset - timed.start <= MAX_NAME or _COMMENT.match(data, offset)
+            if timed.start and is_doubtful:
+                break
             self._rows[timed.kind].append(timed.row)
             self._order.append(self._codes[timed.kind])
             self._latest_ns = max(self._latest_ns, timed.row[0])

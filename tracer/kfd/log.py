@@ -1,15 +1,11 @@
 """A text log of driver lines, as people really keep them. Bytes in, batches out."""
 
 import codecs
-import re
-from collections.abc import Iterator
-
-import attrs
 
 from tracer.errors import InputError
 from tracer.kfd.decoder import Decoder
-from tracer.kfd.lines import TIMED_CODES, TimedLines, decode_rare
-from tracer.records import Dropped, Lost, Record, ResetEnd, ResetStart, Unknown
+from tracer.kfd.prefixes import Finder, evenly_spaced, tidy
+from tracer.records import Lost, Unknown
 from tracer.records.batch import Batch
 from tracer.text import decode, format_size, plural
 
@@ -24,22 +20,6 @@ _MARKS = {
     codecs.BOM_UTF16_LE: "utf-16",
     codecs.BOM_UTF16_BE: "utf-16",
 }
-# Colours and window titles, byte-order marks, zero-width spaces, and DOS's end of file.
-_INVISIBLE = re.compile(
-    rb"\x1b\[[0-?]*[ -/]*[@-~]|\x1b\][^\a\x1b]*(?:\a|\x1b\\)|\xef\xbb\xbf|\xe2\x80\x8b|\x1a\Z"
-)
-_SPACES = re.compile(rb"(?:[ \t]|\xc2\xa0)+")
-_QUOTED = re.compile(rb"""(["'])(.*?)(?:\\n)?\1,?""", re.DOTALL)
-_WORD = re.compile(rb"\S+\s*")
-# Where a logger's prefix may end, when no timed line shows it: after punctuation or a timestamp.
-_PREFIX_END = re.compile(rb"(?:[:\]|>)\t,;=]| - |[:.][\d+Z]+ )\s*(?=[1-4cde] [0-9a-f])")
-_CAUSES = ("job hang", "RAS error", "MES hang", "HWS hang", "user ", "unknown")
-_ID = re.compile(rb"(?![34] )[0-9a-f]{1,2} ")
-
-
-def _tidy(line: bytes) -> bytes:
-    line = _INVISIBLE.sub(b"", line).replace(b"\xc2\xa0", b" ").strip()
-    return quoted[2].strip() if (quoted := _QUOTED.fullmatch(line)) else line
 
 
 class Log:
@@ -49,7 +29,7 @@ class Log:
         self.has_driver_line = False
         self._name = name
         self._decoder = Decoder(page_size, prefixed=True)
-        self._reference = TimedLines(page_size, True, TIMED_CODES)
+        self._finder = Finder(page_size)
         self._transcoder: codecs.IncrementalDecoder | None = None
         self._opening: bytes | None = b""  # the first bytes, until they show the encoding
         self._rest = b""
@@ -107,15 +87,15 @@ class Log:
         self._barren_bytes = self._passed = 0
 
     def _line(self, line: bytes) -> None:
-        line = _tidy(line)
-        if not line or line.startswith((b"#", b"//")):
+        if not (line := tidy(line)):
             return
-        if self._reference.match(even := _SPACES.sub(b" ", line)):
+        is_rare = self._finder.rare(line, self._previous, None) is not None
+        if not is_rare and (timed := self._finder.timed(even := evenly_spaced(line))):
             self._resolve(even)
-            self._decoder.feed(even + b"\n", 0)
+            self._decoder.feed(even[timed.start :] + b"\n", 0)
             self._saw_timed(even)
             return
-        if self._decode(line, self._previous, None):
+        if is_rare:
             self.has_driver_line, self._barren_bytes = True, 0
         elif len(line) > MAX_UNKNOWN_TEXT:
             line = line[:MAX_UNKNOWN_TEXT] + b"..."
@@ -138,10 +118,10 @@ class Log:
         for index, line in enumerate(self._waiting):
             later = self._previous is None or count - index < self._passed + index + 1
             neighbour = following if following and later else self._previous
-            timed = self._reference.match(neighbour) if neighbour else None
+            timed = self._finder.timed(neighbour) if neighbour else None
             time_ns = timed.row[0] if timed else None
             self._decoder.add(
-                self._decode(line, neighbour, time_ns) or self._keep(line, neighbour, time_ns)
+                self._finder.rare(line, neighbour, time_ns) or self._keep(line, neighbour, time_ns)
             )
         self._passed += count
         self._waiting.clear()
@@ -151,43 +131,16 @@ class Log:
             )
             self._unknown, self._unkept = self._unknown + self._unkept, 0
 
-    def _after_prefix(self, line: bytes, neighbour: bytes | None) -> int:
-        """Where the line starts, if its prefix has as many words as a timed line's. Else 0."""
-        timed = self._reference.match(neighbour) if neighbour else None
-        if not neighbour or not timed:
-            return 0
-        prefix = neighbour[: timed.start]
-        if not prefix[-1:].isspace():
-            return 0
-        offset = 0
-        for _ in prefix.split():
-            if not (word := _WORD.match(line, offset)):
-                return 0
-            offset = word.end()
-        return offset
-
-    def _starts(self, line: bytes, neighbour: bytes | None) -> Iterator[int]:
-        yield self._after_prefix(line, neighbour)
-        yield 0
-        yield from (found.end() for found in _PREFIX_END.finditer(line, 0, MAX_UNKNOWN_TEXT))
-
-    def _decode(self, line: bytes, neighbour: bytes | None, time_ns: int | None) -> Record | None:
-        for start in self._starts(line, neighbour):
-            record = decode_rare(line[start:], None, None)
-            # "3 10 anything" is too likely a thing to find in the middle of some other line.
-            cause = record.cause if isinstance(record, ResetStart | ResetEnd) else None
-            if start and cause and not cause.startswith(_CAUSES):
-                continue
-            if record:
-                return record if type(record) is Dropped else attrs.evolve(record, time_ns=time_ns)
-        return None
-
     def _keep(self, line: bytes, neighbour: bytes | None, time_ns: int | None) -> Unknown:
-        if _ID.match(line, start := self._after_prefix(line, neighbour)):
-            line = line[start:]
+        line = self._finder.without_prefix(line, neighbour)
         self._unknown += 1
         self._first_unknown = self._first_unknown or decode(line[:60])
         return Unknown(time_ns=time_ns, text=decode(line))
+
+    def next_file(self, name: str) -> None:
+        """The log goes on in another file, which has its own encoding and its own warning."""
+        self._name, self._opening, self._transcoder = name, b"", None
+        self._unknown, self._first_unknown = 0, ""
 
     def gap(self) -> None:
         """Bytes are missing here, so the line that they cut cannot be trusted."""
@@ -201,12 +154,13 @@ class Log:
     def take(self) -> Batch:
         return self._decoder.take()
 
-    def finish(self, *, whole: bool) -> str | None:
+    def finish(self, *, whole: bool, continued: bool) -> str | None:
         """Take the last line, if the log is `whole`. Returns a warning about undecoded lines."""
         if whole:
             self._line(self._rest)
         self._rest = b""
-        self.settle()
+        if not continued:
+            self.settle()
         if not self._unknown:
             return None
         return (

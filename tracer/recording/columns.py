@@ -8,11 +8,10 @@ from itertools import chain
 from typing import Any
 
 from tracer.records.batch import Batch
-from tracer.records.schema import BY_NAME, CODES, DTYPES, Field, fields
+from tracer.records.schema import BY_NAME, CODES, DTYPES, MAX_DEPTH, Field, fields
 from tracer.records.table import Column, Table, Texts, view
 
 MAX_RECORDS = 1 << 17  # in one frame
-MAX_DEPTH = 16  # of lists and maps in a free-form value
 _WORTH_SHUFFLING = 64
 
 
@@ -45,15 +44,21 @@ def _little_endian(field: Field, data: bytes) -> bytes:
     return numbers.tobytes()
 
 
+def _shuffled(data: bytes, width: int) -> bytes:
+    """Each number's first byte, then each one's second: the high bytes become long runs."""
+    first, count = data[:width], len(data) // width
+    if data.endswith(first) and data == first * count:  # common, and much quicker so
+        return b"".join([first[byte : byte + 1] * count for byte in range(width)])
+    return b"".join([data[byte::width] for byte in range(width)])
+
+
 def _pack_column(field: Field, column: Column, shuffle: bool) -> dict[str, Any]:
     if isinstance(column, list):
         return {"type": "list", "values": column}
     data = _little_endian(field, column.codes if isinstance(column, Texts) else column)
     packed: dict[str, Any] = {"type": f"<{field.dtype}", "data": data}
     if shuffle and field.width > 1 and len(data) >= _WORTH_SHUFFLING * field.width:
-        # Each number's first byte, then each one's second: the high bytes become long runs.
-        packed["data"] = b"".join([data[byte :: field.width] for byte in range(field.width)])
-        packed["shuffled"] = True
+        packed.update(data=_shuffled(data, field.width), shuffled=True)
     if field.optional and field.dtype != "f8":
         packed["null"] = field.null
     if field.form == "flag":

@@ -94,6 +94,9 @@ class Inflater:
         buffer = self._buffer
         while self._used < len(buffer):
             if not self._member:
+                if self._magic != ZSTD and not buffer[0]:  # padding, which their own tools allow
+                    del buffer[: len(buffer) - len(buffer.lstrip(b"\0"))]
+                    continue
                 if not self._magic.startswith(buffer[: len(self._magic)]):
                     yield from self._give_up()
                     continue

@@ -27,6 +27,7 @@ class Parser:
 
     `problems` has a line for each thing that was wrong with the input, and `complete` says
     whether it was whole. Pass the same `traces` to the parsers of files that continue each other.
+    A rotated log's parser is given that of the older file as `after`.
     """
 
     def __init__(
@@ -37,6 +38,7 @@ class Parser:
         where: str = "file",
         headerless: bool = True,
         traces: Traces | None = None,
+        after: "Parser | None" = None,
     ) -> None:
         self.problems: list[str] = []
         self.complete = True
@@ -52,6 +54,10 @@ class Parser:
         self._scanner: Scanner | None = None
         self._log = Log(name, page_size)
         self._log_began = False
+        if after:
+            self.log_header, self._log = after.log_header, after._log
+            self._log_began = after._log_began
+            self._log.next_file(name)
         self._seam = b""
         self._size = self._frames = self._damaged = 0
         self._in_damage = False
@@ -149,8 +155,11 @@ class Parser:
             self._in_damage = False
         self._damage()
 
-    def finish(self, *, stopped: bool = False) -> Iterator[Batch]:
-        """The input has ended or, if `stopped`, we chose to read no more of it."""
+    def finish(self, *, stopped: bool = False, continued: bool = False) -> Iterator[Batch]:
+        """The input has ended or, if `stopped`, we chose to read no more of it.
+
+        With `continued`, a log goes on in the file of the parser that comes `after` this one.
+        """
         for depth, inflater in enumerate(self._inflaters):
             if not stopped:
                 yield from self._through(inflater.finish(), depth + 1)
@@ -160,14 +169,13 @@ class Parser:
                 yield from self._take(self._scanner.finish())
             yield from self._traces.close(continued_too=self._owns_traces)
             is_cut |= self._scanner.is_cut or self._traces.cut_short > self._before[1]
-        else:
-            if warning := self._log.finish(whole=not stopped and not is_cut):
-                self.problems.append(warning)
-            if self._log.has_driver_line:
-                yield from self.flush()
-                end = End(time_ns=self._log.latest_ns, complete=not is_cut)
-                yield Batch(header=self.log_header, end=end)
-        if not stopped and not self._frames and not self._log.has_driver_line:
+        elif warning := self._log.finish(whole=not stopped and not is_cut, continued=continued):
+            self.problems.append(warning)
+        yield from self.flush()
+        if self._log.has_driver_line and not continued:
+            end = End(time_ns=self._log.latest_ns, complete=not is_cut)
+            yield Batch(header=self.log_header, end=end)
+        if not (stopped or continued) and not self._frames and not self._log.has_driver_line:
             raise self._nothing(is_cut)
         self._judge(is_cut and not stopped)
 

@@ -1,5 +1,6 @@
 """Reading recordings and text logs back, with their spans. Nothing here imports trio."""
 
+import itertools
 import os
 import re
 import stat
@@ -26,6 +27,7 @@ StrPath = str | os.PathLike[str]
 READ_BYTES = 256 << 10
 _COMPRESSED = r"(\.\d+)?(\.(zst|gz|xz|bz2))*"
 _RECORDING = re.compile(rf".*\.msgpack{_COMPRESSED}", re.DOTALL)
+_ROTATED = re.compile(r"(.*\.(?:log|txt|raw))\.([0-9]{1,4})(?:\.(?:zst|gz|xz|bz2))?", re.DOTALL)
 _LOG = re.compile(rf".*\.(log|txt|raw){_COMPRESSED}", re.DOTALL)
 
 
@@ -54,9 +56,26 @@ def _in_folder(folder: str) -> list[str]:
 
 
 def find_files(paths: Iterable[StrPath]) -> list[str]:
-    """The paths, with each folder replaced by its recordings or, if it has none, its logs."""
+    """The paths, with each folder replaced by its recordings or, if it has none, its logs.
+
+    The files of a rotated log come together, oldest first.
+    """
     names = [os.fspath(path) for path in paths]
-    return [file for n in names for file in (_in_folder(n) if os.path.isdir(n) else [n])]
+    logs: dict[str, list[str]] = {}
+    for file in (file for n in names for file in (_in_folder(n) if os.path.isdir(n) else [n])):
+        logs.setdefault(_rotation(file)[0], []).append(file)
+    return [file for log in logs.values() for file in sorted(log, key=lambda f: -_rotation(f)[1])]
+
+
+def _rotation(path: str) -> tuple[str, int]:
+    """A log's name, and how many rotations ago this file had it. Other files are their own."""
+    found = _ROTATED.fullmatch(path)
+    return (found[1], int(found[2])) if found else (path, 0)
+
+
+def continues(older: str, newer: str) -> bool:
+    """Whether these are parts of one rotated log, such as kfd.log.2.gz and kfd.log.1."""
+    return _rotation(older)[0] == _rotation(newer)[0] and _rotation(older) > _rotation(newer)
 
 
 class Recording:
@@ -94,6 +113,7 @@ class Recording:
         self.close()
 
     def close(self) -> None:
+        self._ahead = None
         while self._readers:
             self._readers.pop().close()
 
@@ -152,9 +172,11 @@ class Recording:
 
     def _read_all(self) -> Generator[Batch, None, None]:
         self.complete, self.problems, self.bytes_read = True, [], 0
-        traces = Traces()
-        for path in self._paths:
-            parser = Parser(display_name(path), page_size=self._page_size, traces=traces)
+        traces, older = Traces(), None
+        for path, following in itertools.pairwise([*self._paths, ""]):
+            name = display_name(path)
+            parser = Parser(name, page_size=self._page_size, traces=traces, after=older)
+            older = parser if continues(path, following) else None
             try:
                 with open(0 if path == "-" else path, "rb", 0, closefd=path != "-") as file:
                     while data := file.read(READ_BYTES):
@@ -162,7 +184,7 @@ class Recording:
                         yield from parser.feed(data)
             except OSError as error:
                 raise cannot_read(path, error) from None
-            last = list(parser.finish())
+            last = list(parser.finish(continued=older is not None))
             self.complete &= parser.complete
             self.problems += parser.problems
             yield from last

@@ -15,6 +15,8 @@ BY_NAME = {kind.kind: kind for kind in KINDS}
 # A kind's byte in `Batch.order`. It never leaves the process, so the list may change.
 CODES = {kind: code for code, kind in enumerate(KINDS)}
 
+MAX_DEPTH = 16  # of lists and maps in a free-form value
+
 # For each numpy-style type: the `array` module's code, the width, and the value that means None.
 DTYPES: dict[str, tuple[str, int, Any]] = {
     "u1": ("B", 1, 2**8 - 1),
@@ -69,6 +71,29 @@ def fields(kind: type[Record]) -> dict[str, Field]:
         found = {field.name: Field(field.name, field.type) for field in attrs.fields(kind)}
         _FIELDS[kind] = {"time_ns": found["time_ns"]} | found
     return _FIELDS[kind]
+
+
+def is_plain(value: Any, depth: int = 0) -> bool:
+    """Whether a recording can hold this free-form value."""
+    if depth > MAX_DEPTH:
+        return False
+    if isinstance(value, dict):
+        return all(isinstance(k, str) and is_plain(v, depth + 1) for k, v in value.items())
+    if isinstance(value, list | tuple):
+        return all(is_plain(item, depth + 1) for item in value)
+    if isinstance(value, int):
+        return -(2**63) <= value < 2**64
+    return value is None or isinstance(value, str | float | bytes)
+
+
+def holds(field: Field, value: Any) -> bool:
+    """Whether a value is of an object field's type, which is a tuple or a dict."""
+    first, second = typing.get_args(field.type)
+    if typing.get_origin(field.type) is tuple:
+        return isinstance(value, tuple | list) and all(type(item) is first for item in value)
+    if not isinstance(value, dict) or not is_plain(value):
+        return False
+    return second is Any or all(type(item) is second for item in value.values())
 
 
 def enum_name(names: tuple[str, ...], number: int) -> str:

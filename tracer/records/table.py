@@ -13,7 +13,7 @@ from operator import attrgetter
 from typing import Any, NamedTuple
 
 from tracer.records.base import Record
-from tracer.records.schema import Field, enum_name, enum_number, fields
+from tracer.records.schema import Field, enum_name, enum_number, fields, holds
 
 
 class Texts(NamedTuple):
@@ -119,6 +119,10 @@ class Table:
             name: pack(field, list(map(attrgetter(name), records)))
             for name, field in fields(kind).items()
         }
+        for name, column in columns.items():
+            field = fields(kind)[name]
+            if isinstance(column, list) and not all(v is None or holds(field, v) for v in column):
+                raise TypeError(f"{name} must be a {field.type}")
         return cls(kind, len(records), columns)
 
     @classmethod

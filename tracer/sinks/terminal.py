@@ -1,8 +1,11 @@
 """The sink that prints a line for each record."""
 
+import contextlib
+import fcntl
 import io
 import math
 import os
+import stat
 import sys
 from collections import Counter
 from collections.abc import Iterable, Iterator
@@ -79,6 +82,16 @@ def _write(file: TextIO, text: str) -> None:
         write_all(fd, text.encode(file.encoding or "utf-8", "backslashreplace"))
 
 
+async def _cancel_when_closed(file: TextIO, scope: trio.CancelScope) -> None:
+    """As after `| grep -m1`, when there may be no next line to find that out with."""
+    with contextlib.suppress(OSError, trio.BusyResourceError):
+        fd = file.fileno()
+        is_write_only = fcntl.fcntl(fd, fcntl.F_GETFL) & os.O_ACCMODE == os.O_WRONLY
+        if is_write_only and stat.S_ISFIFO(os.fstat(fd).st_mode):
+            await trio.lowlevel.wait_readable(fd)  # which only an error can end
+            scope.cancel()
+
+
 class Terminal:
     """Prints to `file`, by default standard output: aligned lines, or JSON with `json`.
 
@@ -115,6 +128,12 @@ class Terminal:
         file = self._file or sys.stdout
         if file is None:
             raise OutputError("cannot print: standard output is closed; use --print-to")
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(_cancel_when_closed, file, nursery.cancel_scope)
+            await self._print(batches, file)
+            nursery.cancel_scope.cancel()
+
+    async def _print(self, batches: Batches, file: TextIO) -> None:
         colour = file.isatty() and not os.environ.get("NO_COLOR") and os.getenv("TERM") != "dumb"
         formatter, merger, skipper = Formatter(colour=colour), Merger(), _Skipper()
         has_ended = False

@@ -70,6 +70,7 @@ class Ranks:
         self._feed, self._door, self._reader, self._kfd = feed, door, reader, kfd
         self._counters, self._learn, self._on_end = counters, learn, on_end
         self._job = link.Job(feed.pid)
+        self._idle = trio.CancelScope()
         self._greeting: list[_Rank] = []
         self._traced: dict[_Rank, Decoder] = {}
         self._with_events = {feed.pid}  # the Kfd source has the target's own
@@ -102,7 +103,9 @@ class Ranks:
             if self._welcome(nursery) or self._greeting or self._traced:
                 await trio.sleep(DRAIN_SECONDS)
             else:
-                await trio.lowlevel.wait_readable(self._door)
+                with self._idle:
+                    await trio.lowlevel.wait_readable(self._door)
+                self._idle = trio.CancelScope()
             for rank in list(self._traced):
                 for batch in self._last_batches(rank) if rank.has_ended else self._batches(rank):
                     self._feed.send_nowait(batch)
@@ -189,7 +192,7 @@ class Ranks:
         self.arrivals += bool(rank.parcels)
         if rank.events and rank.pid not in self._with_events:  # an exec keeps the pid and its fds
             self._with_events.add(rank.pid)
-            nursery.start_soon(self._serve_events, rank.events, rank.pid)
+            nursery.start_soon(self._serve_events, rank.events, rank.pid, nursery)
             rank.events = []
         while rank.events:
             os.close(rank.events.pop()[2])
@@ -225,13 +228,16 @@ class Ranks:
                 rank.events += ((parcel.gpu_id, mask, fd) for mask, fd in pairs)
                 unwanted.pop_all()
 
-    async def _serve_events(self, fds: _Fds, pid: int) -> None:
+    async def _serve_events(self, fds: _Fds, pid: int, nursery: trio.Nursery) -> None:
         assert self._kfd
         try:
             await self._kfd.serve_fds(fds, pid)
         except OSError as error:
             self._miss("the driver's events", _cause(error))
         finally:
+            # What it handed over after an exec may still be waiting, and holds the same events.
+            self._welcome(nursery)
+            self._idle.cancel()  # that may have let in others, who now need tending
             self._with_events.discard(pid)
 
     async def _watch(self, rank: _Rank) -> None:

@@ -9,7 +9,7 @@ import trio
 
 from tracer.kfd import native, pump
 from tracer.recording.parser import Parser
-from tracer.recording.reader import cannot_read, display_name, find_files
+from tracer.recording.reader import cannot_read, continues, display_name, find_files
 from tracer.recording.traces import Traces
 from tracer.records.batch import Batch
 from tracer.sources.inlets import FileInlet, Inlet, PumpInlet, open_inlet
@@ -49,27 +49,29 @@ class Replay:
         if not native.MODULE:
             feed.notice("no_native", pump.NOT_BUILT if self._realtime else native.MISSING)
         paths, traces = find_files([self._path]), Traces()
-        if self._follow and paths != [self._path]:
+        if self._follow and len(paths) > 1:
             feed.notice("input", "only the folder's last file is followed, not any new one")
+        older, pumped = None, self._realtime and bool(native.MODULE)
         try:
             while paths:
+                name = display_name(paths[0])
+                parser = Parser(name, page_size=self._page_size, traces=traces, after=older)
                 try:
-                    async with open_inlet(
-                        paths[0], pumped=self._realtime and bool(native.MODULE)
-                    ) as inlet:
+                    async with open_inlet(paths[0], pumped=pumped) as inlet:
                         task_status.started()
                         task_status = trio.TASK_STATUS_IGNORED
-                        if not await self._play(feed, inlet, paths, traces):
-                            del paths[0]
+                        older = parser if await self._play(feed, inlet, parser, paths) else None
                 except OSError as error:
-                    raise cannot_read(paths[0], error) from None
+                    raise cannot_read(name, error) from None
         finally:
             for batch in traces.close(continued_too=True):
                 feed.send_nowait(batch)
 
-    async def _play(self, feed: Feed, inlet: Inlet, paths: list[str], traces: Traces) -> bool:
-        """Play the first of `paths`. Returns whether its name has come to mean a new file."""
-        parser = Parser(display_name(paths[0]), page_size=self._page_size, traces=traces)
+    async def _play(self, feed: Feed, inlet: Inlet, parser: Parser, paths: list[str]) -> bool:
+        """Play the first of `paths`, and take it off unless its name now means a new file.
+
+        Returns whether the next file goes on with the same log.
+        """
         if isinstance(inlet, PumpInlet):
             parser.log_header.settings["priority"] = inlet.priority
             if inlet.priority == "normal":
@@ -77,7 +79,8 @@ class Replay:
         sender, replaced = _Sender(feed), None
         try:
             replaced = await self._read(inlet, parser, sender, self._follow and len(paths) == 1)
-            await sender.send(parser.finish())
+            continued = replaced or (len(paths) > 1 and continues(*paths[:2]))
+            await sender.send(parser.finish(continued=continued))
         except trio.Cancelled:
             sender.send_now(())
             if replaced is None:
@@ -89,8 +92,10 @@ class Replay:
             for problem in parser.problems:
                 feed.notice("input", problem)
         if replaced:
-            feed.notice("input", f"{paths[0]} was replaced, so it is read again from its start")
-        return replaced
+            feed.notice("input", f"{paths[0]} was replaced, so it is read from its new start")
+        else:
+            del paths[0]
+        return continued
 
     async def _read(self, inlet: Inlet, parser: Parser, sender: "_Sender", follow: bool) -> bool:
         is_file = isinstance(inlet, FileInlet)

@@ -114,7 +114,9 @@ class Batches:
 class Hub:
     """Sends each batch to every channel. Until `open`, it keeps them for those yet to come."""
 
-    def __init__(self) -> None:
+    def __init__(self, on_change: Callable[[], None]) -> None:
+        self._on_change = on_change  # called when it opens, and when a channel has left
+        self._is_pairing = False
         self.channels: list[Batches] = []
         self.opened = trio.Event()
         self._backlog = Batches(spans=False)
@@ -132,6 +134,7 @@ class Hub:
         if channel in self.channels:
             self.channels.remove(channel)
             channel._close()
+            self._on_change()
 
     def open(self, first: Batch | None, stamp: Callable[[Batch], Batch]) -> None:
         """Start delivering: `first`, then what was kept, which only now can have its header."""
@@ -139,8 +142,10 @@ class Hub:
         self._backlog._close()
         for channel in self.channels:
             channel._local = None if first is None else first.header
+            channel._missed_records += self._backlog._missed_records
         for batch in [*([] if first is None else [first]), *self._backlog.take_nowait()]:
             self._deliver(stamp(batch), waited=True)
+        self._on_change()
 
     def send_nowait(self, batch: Batch) -> None:
         if self.opened.is_set():
@@ -156,8 +161,9 @@ class Hub:
 
     def _deliver(self, batch: Batch, *, waited: bool) -> None:
         # A file holds only events, so recording alone never pays for pairing.
-        wanted = any(channel._spans for channel in self.channels)
-        paired = self._pairers.feed(batch) if wanted else [batch]
+        # Once begun it must go on, or a later subscriber would get spans made across the gap.
+        self._is_pairing = self._is_pairing or any(channel._spans for channel in self.channels)
+        paired = self._pairers.feed(batch) if self._is_pairing else [batch]
         for channel in self.channels:
             for part in paired if channel._spans else [batch]:
                 channel._offer(part, waited=waited)

@@ -13,6 +13,7 @@ from tracer.clock import now_ns
 from tracer.records import Notice, Record
 from tracer.records.batch import Batch
 from tracer.records.header import NO_HEADER, End, Gpu, Header
+from tracer.records.schema import is_plain
 from tracer.text import printable, without_secrets
 from tracer.trace.channels import Hub
 from tracer.trace.target import Target
@@ -100,6 +101,8 @@ class Feed:
         """Add to the header, before `started()`. Settings are values that JSON could hold."""
         if self._hub.opened.is_set():
             raise RuntimeError("the header has been sent: call describe() before started()")
+        if not is_plain(settings):
+            raise TypeError("settings must be numbers, text, lists, and dicts with text keys")
         self._header = attrs.evolve(
             self._header,
             gpus=(*self._header.gpus, *gpus),

@@ -86,7 +86,7 @@ class Trace:
         self._target = target
         self._shutdown_timeout = shutdown_timeout
         self._patience = patience
-        self._hub = Hub()
+        self._hub = Hub(self._end_if_idle)
         self._feed = Feed(self._hub, target)
         self._sources: list[_Task] = []
         self._sinks: dict[_Task, Batches] = {}
@@ -203,16 +203,17 @@ class Trace:
         self.stop()
 
     def _on_done(self, task: _Task, error: BaseException | None) -> None:
-        if task in self._sinks:
-            self._hub.remove(self._sinks[task])
         if error:
             self._errors.append(error)
             text = str(error) if isinstance(error, TracerError) else f"{task.name}: {error!r}"
             self._feed.notice("failure", text)
-        if self._running:
-            self._end_if_idle()
+        if task in self._sinks:
+            self._hub.remove(self._sinks[task])
+        self._end_if_idle()
 
     def _end_if_idle(self) -> None:
+        if not self._running:
+            return
         if self._sinks and not self._hub.channels and self._hub.opened.is_set():
             self.stop()
         # No deadline for the sinks here: a replay into a slow reader must lose nothing.

@@ -1,5 +1,7 @@
 """Records one at a time, for `async for`."""
 
+import contextlib
+import weakref
 from collections.abc import Callable, Iterator
 from typing import Any, Generic, Self, TypeVar
 
@@ -19,6 +21,11 @@ R = TypeVar("R", bound=Record, covariant=True)
 RECORDS_PER_TURN = 64
 
 
+def _remove_soon(token: trio.lowlevel.TrioToken, hub: Hub, channel: Batches) -> None:
+    with contextlib.suppress(trio.RunFinishedError):
+        token.run_sync_soon(hub.remove, channel)
+
+
 class Subscription(Generic[R]):
     """The records that `Trace.subscribe` chose. Iteration ends when the trace has.
 
@@ -35,6 +42,8 @@ class Subscription(Generic[R]):
         self._channel = hub.add(Batches(select=chosen))
         self._pieces: Iterator[Batch] = iter(())
         self._records: Iterator[Any] = iter(())
+        # One that is dropped unclosed would fill up, and hold back a source that waits for room.
+        weakref.finalize(self, _remove_soon, trio.lowlevel.current_trio_token(), hub, self._channel)
 
     @property
     def lost(self) -> int:

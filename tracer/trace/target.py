@@ -98,8 +98,8 @@ class Command(Target):
     def __init__(self, command: Sequence[str], environment: Mapping[str, str]) -> None:
         program = command[0]
         # Found out now, so that a typing error leaves no recording behind.
-        if not shutil.which(program, path=environment.get("PATH", os.defpath)):
-            exists = "/" in program and os.path.exists(program)
+        if not shutil.which(program, path=(path := environment.get("PATH", os.defpath))):
+            exists = os.path.exists(program) if "/" in program else shutil.which(program, 0, path)
             raise _cannot_run(program, errno.EACCES if exists else errno.ENOENT)
         self._released = False
         ignores = signal.getsignal(signal.SIGCHLD) == signal.SIG_IGN
@@ -195,8 +195,11 @@ async def open_target(
         if isinstance(command, str | bytes) or not command:
             raise TypeError("command must be a list of words, such as ['./app', '--fast']")
         words = [os.fspath(word) for word in command]
+        env = os.environ if env is None else env
+        if "\0" in "".join([*words, *env, *env.values()]) or any(not n or "=" in n for n in env):
+            raise ValueError("a command cannot hold a NUL, nor a variable's name an equals sign")
         try:
-            launched = Command(words, os.environ if env is None else env)
+            launched = Command(words, env)
         except OSError as error:
             raise CommandError(
                 f"cannot run {words[0]}: {error.strerror}; check the limits in ulimit -a"

@@ -1,6 +1,8 @@
 /* The driver's timed lines, to columns. TimedLines in lines.py is the reference. */
 #include "native.h"
 
+enum { MAX_NAME = 15 };
+
 const uint8_t ORDER_WIDTHS[] = {1, 0};
 const uint8_t EVENT_WIDTHS[TIMED_KINDS][MAX_COLUMNS] = {
     [MIGRATE_START] = {8, 4, 8, 8, 4, 4, 4, 4, 2},
@@ -176,14 +178,14 @@ static bool is_alphanumeric(unsigned c)
     return c - '0' < 10 || (c | 32) - 'a' < 26;
 }
 
-static cursor take_prefixed_line(struct decoder *decoder, cursor start)
+static cursor take_prefixed_line(struct decoder *decoder, cursor start, cursor last)
 {
-    cursor at = start, next;
+    cursor at = start, next, end = memchr(start, '\n', (size_t)(last + 1 - start));
     while (*at == ' ' || *at == '\t')
         at++;
-    if (*at == '#')
+    if (*at == '#' || *at < '!' || *at > '~' || (at[0] == '/' && at[1] == '/'))
         return NULL;
-    for (; *at != '\n'; at++)
+    for (; end - at > MAX_NAME; at++)
         if (at[1] == ' ' && at > start && !is_alphanumeric(at[-1]) &&
             (next = take_line(decoder, at)))
             return next;
@@ -195,7 +197,7 @@ size_t decoder_feed(struct decoder *decoder, const char *data, size_t size)
     cursor start = (cursor)data, last = size ? memrchr(data, '\n', size) : NULL, at = start, next;
     while (last && at <= last &&
            ((next = take_line(decoder, at)) ||
-            (decoder->prefixed && (next = take_prefixed_line(decoder, at)))))
+            (decoder->prefixed && (next = take_prefixed_line(decoder, at, last)))))
         at = next;
     return (size_t)(at - start);
 }
