@@ -1,12 +1,21 @@
 """The driver's events of every rank, without root, and none of them twice."""
 
 import os
+import sys
 from collections import Counter
 
 import pytest
 
 from support import need_root
-from support.runtime import VERSIONS, Rig, hsa_job, resume, unprivileged, wait_for_pause
+from support.runtime import (
+    VERSIONS,
+    Rig,
+    hsa_job,
+    resume,
+    unprivileged,
+    wait_for_line,
+    wait_for_pause,
+)
 from tracer.records import Kernel, Lost, Notice, QueueEvict, Stall, Throttle
 
 # Workers, a grandchild, one that execs, and at last the launched process itself.
@@ -86,3 +95,30 @@ def test_a_worker_whose_parent_has_exited_is_still_the_jobs(tmp_path):
     with rig.running(["sh", "-c", script, go], before=unprivileged()) as tracer:
         assert "10 dispatches" in tracer.communicate()[0]
     assert (len(rig.check_kernels()), len(rig.read(Stall))) == (10, 5)
+
+
+# A tracer that, once it has a worker's descriptors, looks for no more until the end.
+INATTENTIVE = """
+import sys, tracer.cli, tracer.sources.ranks as ranks
+welcome = ranks.Ranks._welcome
+def welcome_and_doze(self, nursery):
+    more = welcome(self, nursery)
+    if self.arrivals:
+        ranks.DRAIN_SECONDS = 600
+        print("dozing", file=sys.stderr, flush=True)
+    return more
+ranks.Ranks._welcome = welcome_and_doze
+del sys.argv[0]
+tracer.cli.main()
+"""
+
+
+def test_descriptors_from_after_an_exec_that_are_seen_only_after_the_exit(tmp_path):
+    rig = disturbed(tmp_path)
+    command = ["sh", "-c", '"$0" kernels:6 pause exec; "$0"', *hsa_job()]
+    before = [*unprivileged(), sys.executable, "-Pc", INATTENTIVE]
+    with rig.running(command, before=before) as tracer:
+        wait_for_line(tracer, "dozing")
+        assert tracer.communicate("\n")[0].endswith("done\ndone\n")
+    assert len(rig.read(Stall)) == len(rig.log("eviction")) == 5
+    assert len(rig.read(Kernel)) == 10
