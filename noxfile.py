@@ -16,7 +16,7 @@ nox.options.reuse_venv = "yes"
 def install(session, *groups):
     """The package as a user gets it, in a folder from which the sources cannot be imported."""
     session.install(".[all]", *nox.project.dependency_groups(PROJECT, *groups))
-    session.chdir(session.create_tmp())
+    session.chdir(session.cache_dir)
 
 
 @nox.session
@@ -41,7 +41,9 @@ def tests(session):
         chosen.append(str(ROOT / "tests"))
     install(session, "test")
     workers = str(min(len(os.sched_getaffinity(0)), 4))
-    session.run("pytest", "-c", ROOT / "pyproject.toml", "-q", "-n", workers, *chosen)
+    session.run(
+        "pytest", "-c", ROOT / "pyproject.toml", "-q", "-n", workers, "--dist", "worksteal", *chosen
+    )
 
 
 @nox.session

@@ -18,7 +18,8 @@
 #include <unistd.h>
 
 enum { FIRST_GPU = 40001, MAX_GPUS = 64, BLOCK = 512, BLOCKS = 4096, MAX_QUEUES = 1024 };
-/* A producer that was held up would catch up in a burst that nobody asked for. It slips instead. */
+/* A producer that was held up would catch up in a burst that nobody asked for. It slips instead,
+ * and makes the time up by running a quarter faster. */
 enum { MAX_LATE_NS = 100000 };
 
 struct line {
@@ -120,10 +121,12 @@ static int64_t now_ns(void)
 static void produce(int queue_bytes, long rate, long burst)
 {
     long next = 0, dropped = 0;
-    int64_t start = now_ns(), origin = start;
+    int64_t start = now_ns(), origin = start, before = start;
 #define DUE(i) (origin + (i) / burst * burst * 1000000000 / rate + (i) % burst * 1000)
     while (next < count) {
         int64_t now = now_ns();
+        origin -= (now - before) / 4 < origin - start ? (now - before) / 4 : origin - start;
+        before = now;
         if (now - DUE(next) > MAX_LATE_NS)
             origin += now - DUE(next) - MAX_LATE_NS;
         struct queue *touched[MAX_QUEUES];

@@ -1,4 +1,5 @@
 import shutil
+import signal
 import tempfile
 from pathlib import Path
 
@@ -9,6 +10,11 @@ pytest.register_assert_rewrite("support")
 
 from support import need, need_program, standin  # noqa: E402
 from tracer.kfd import native  # noqa: E402
+
+# As a background job we would ignore these, and so would the commands that the tests interrupt.
+for number in signal.SIGINT, signal.SIGQUIT, signal.SIGHUP:
+    if signal.getsignal(number) == signal.SIG_IGN:
+        signal.signal(number, lambda *_: None)
 
 hypothesis.settings.register_profile(
     "seeded",

@@ -1,13 +1,12 @@
 """Runs in the VM rig: many traces of injected events, whose files test_vm.py then checks.
 
-guest.py USER        trace as this user, in the current folder
-guest.py job CASE    be the traced job
+guest.py        make the traces, in the current folder
+guest.py job    be the job that has every event
 """
 
 import json
 import os
 import signal
-import subprocess
 import sys
 import time
 from pathlib import Path
@@ -44,62 +43,71 @@ def every_event():
     Path("/proc/self/comm").write_text(FORGED_NAME)
     inject("vmfault")
     inject("evict pid=1")
-    child = subprocess.Popen(["sh", "-c", "echo unmap addr=77 >/dev/kfd-inject"])
-    child.wait()
+    wait(child := os.posix_spawnp("sh", ["sh", "-c", injecting("unmap addr=77")], os.environ))
     devices = [os.path.realpath(path) for path in Path("/proc/self/fd").iterdir()]
-    facts = {"pid": os.getpid(), "child": child.pid, "events": done, "descriptors": devices}
+    facts = {"pid": os.getpid(), "child": child, "events": done, "descriptors": devices}
     Path("every.json").write_text(json.dumps(facts))
 
 
-def overflow():
-    """A storm that nobody can read, since the tracer is stopped, with a stall inside it."""
-    os.kill(os.getppid(), signal.SIGSTOP)
-    time.sleep(0.3)
-    for line in "burst 1000 fault_start size=1", "evict trigger=1", "restore", "pre_reset":
-        inject(line)
-    os.kill(os.getppid(), signal.SIGCONT)
+def injecting(*lines):
+    return "".join(f"echo {line} >/dev/kfd-inject; " for line in lines)
 
 
-def storm():
-    inject("burst 2000 fault_start addr=0 size=1 gap_us=500")
-    inject("evict gpu=1")
+# A storm that nobody can read, since the tracer is stopped, with a stall and a reset inside it.
+OVERFLOW = (
+    "kill -STOP $PPID; sleep 0.5; "
+    + injecting("burst 1000 fault_start size=1", "evict trigger=1", "restore", "pre_reset")
+    + "kill -CONT $PPID"
+)
+STORM = injecting("burst 2000 fault_start addr=0 size=1 gap_us=500", "evict gpu=1")
+ATTACHED = "read go; " + injecting("evict trigger=2", "evict pid=1", "restore", "thermal mask=16")
 
 
-def attached():
-    wait_for("go")
-    for line in "evict trigger=2", "evict pid=1", "restore", "thermal mask=16":
-        inject(line)
+def record(name, *arguments):
+    """A fork of this process, since importing takes ten seconds here. Returns its pid."""
+    from tracer import cli
+
+    if pid := os.fork():
+        return pid
+    os.dup2(os.open(f"{name}.err", os.O_WRONLY | os.O_CREAT, 0o644), 2)
+    sys.argv[1:] = ["record", "-q", "-o", f"{name}.msgpack", *arguments]
+    try:
+        cli.main()
+    except SystemExit as done:
+        os._exit(done.code)
 
 
-def main(user):
-    as_user = {} if user == "root" else {"user": user, "group": "nogroup", "extra_groups": []}
-    job = [sys.executable, "-IS", "guest.py", "job"]
+def wait(pid):
+    return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
 
-    def record(name, *arguments):
-        with open(f"{name}.err", "w") as errors:
-            command = [KFD_TRACER, "record", "-q", "-o", f"{name}.msgpack", *arguments]
-            return subprocess.Popen(command, stderr=errors, **as_user)
 
-    statuses = {
-        case: record(case, *options, "--", *job, case).wait()
-        for case, options in [("every_event", []), ("overflow", []), ("storm", ["--realtime"])]
-    }
-    target = subprocess.Popen([*job, "attached"], **as_user)
+def main():
+    import importlib
+    import subprocess
+
+    job = ["-o", "every_event.msgpack", "--", sys.executable, "-IS", "guest.py", "job"]
+    with open("every_event.err", "w") as errors:
+        installed = subprocess.Popen([KFD_TRACER, "record", "-q", *job], stderr=errors)
+    for name in "cli.record", "cli.tracing", "sinks.file", "sources.kfd", "sources.host":
+        importlib.import_module(f"tracer.{name}")
+    statuses = {"every_event": installed.wait()}
+    statuses["overflow"] = wait(record("overflow", "--", "sh", "-c", OVERFLOW))
+    statuses["storm"] = wait(record("storm", "--realtime", "--", "sh", "-c", STORM))
+    target = subprocess.Popen(["sh", "-c", ATTACHED], stdin=subprocess.PIPE)
     by_pid, everything = record("pid", "--pid", str(target.pid)), record("all", "--all")
     wait_for("pid.msgpack")
     wait_for("all.msgpack")
-    inject(f"evict pid={everything.pid} trigger=3")
-    Path("go").write_text("go")
-    target.wait()
-    statuses["pid"] = by_pid.wait()
-    everything.terminate()
-    statuses["all"] = everything.wait()
+    inject(f"evict pid={everything} trigger=3")
+    target.communicate(b"\n")
+    statuses["pid"] = wait(by_pid)
+    os.kill(everything, signal.SIGTERM)
+    statuses["all"] = wait(everything)
     Path("done.json").write_text(json.dumps({"statuses": statuses, "target": target.pid}))
     for path in Path().glob("*.msgpack"):
         path.chmod(0o644)
 
 
-if sys.argv[1] == "job":
-    globals()[sys.argv[2]]()
+if sys.argv[1:] == ["job"]:
+    every_event()
 else:
-    main(sys.argv[1])
+    main()

@@ -86,7 +86,7 @@ def test_on_a_real_kernel(kernel, user, open_folder):
     shutil.copy(TESTS / "kfd/guest.py", open_folder)
     events = json.loads((CAPTURES / "linux-6.12.json").read_text())["events"]
     (open_folder / "script.json").write_text(json.dumps(events))
-    in_vm(sys.executable, "guest.py", user, share=open_folder, kernel=kernel)
+    in_vm(sys.executable, "guest.py", share=open_folder, kernel=kernel, user=user)
     done = json.loads((open_folder / "done.json").read_text())
     errors = {path.name: path.read_text() for path in open_folder.glob("*.err")}
     assert set(done["statuses"].values()) == {0}, errors

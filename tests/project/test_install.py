@@ -84,8 +84,8 @@ def test_installing(source, tmp_path, package, newest, compiler, has_c):
     need(NEWEST or not newest, "KFD_TRACER_NEWEST_PYTHON is not set")
     env = {name: value for name, value in os.environ.items() if name != "KFD_TRACER_STRICT_BUILD"}
     env |= {} if compiler else {"CC": "/nonexistent/cc"}
-    run(NEWEST if newest else sys.executable, "-m", "venv", "--without-pip", tmp_path / "env")
-    install = [sys.executable, "-m", "pip", "--python", tmp_path / "env", "install", "--no-compile"]
+    run(NEWEST if newest else sys.executable, "-m", "venv", tmp_path / "env")
+    install = [tmp_path / "env/bin/pip", "install", "--no-compile"]
     run(*install, package(source), env=env)
     shutil.rmtree(source)
 

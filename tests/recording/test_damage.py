@@ -135,7 +135,7 @@ HOSTILE = {
         "damaged",
     ),
     "many false starts": (_false_starts, "too damaged"),
-    "many false zstd starts": (lambda: (ZSTD + b"\0\x58\xf8\xff\x0f") * 900_000, "damaged"),
+    "many false zstd starts": (lambda: (ZSTD + b"\0\x58\xf8\xff\x0fx") * 900_000, "damaged"),
     "2 GB of zeros in gzip": (_gzip_of_zeros, "no driver line in 64 MiB"),
     "a huge frame in zstd": (lambda: compress(frames.MAGIC + bytes(8 << 20)) * 16, "damaged"),
     "deep nesting": (lambda: frames.wrap(b"\x91" * 100_000 + b"\0"), "damaged"),

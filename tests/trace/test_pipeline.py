@@ -106,6 +106,25 @@ async def test_a_slow_sink_is_told_what_it_missed_and_holds_up_nobody():
     assert (sum(fast), received, lost) == (400_000, MAX_RECORDS, 400_000 - MAX_RECORDS)
 
 
+async def test_a_loss_among_what_a_sink_missed_is_still_told():
+    losses = [r.Lost(time_ns=1, where="pump", count=7), r.Lost(time_ns=1, where="driver")]
+    sunk = []
+
+    async def source(feed):
+        await feed.wait_running()
+        feed.send_nowait(tracer.Batch([r.Unknown(time_ns=1, text="x")] * MAX_RECORDS))
+        for _ in range(2):
+            feed.send_nowait([evict(1), *losses])
+
+    async def sink(batches):
+        async for batch in batches:
+            sunk.extend((lost.where, lost.count) for lost in batch.records(r.Lost))
+
+    async with tracer.open_trace(sources=[source], sinks=[sink]) as trace:
+        await trace.wait()
+    assert sunk == [("sink", 2), ("pump", 14), ("driver", None)]
+
+
 async def test_a_replay_waits_for_a_slow_sink(tmp_path):
     (log := tmp_path / "a.log").write_bytes(b"b 1 -7 @1(1) a 1\n" * 400_000)
     counts = []

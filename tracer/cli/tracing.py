@@ -139,9 +139,11 @@ async def _trace(plan: Plan, signals: AsyncIterator[int]) -> None:
 
 
 async def _main(plan: Plan) -> None:
-    # One that we were told to ignore, as by nohup, stays ignored for us and the command.
+    # One that we were told to ignore, as by nohup, stays ignored for us and the command. But a
+    # script's `&` ignores SIGINT, and with no command, `kill -INT` can only be meant for us.
     numbers = _STOPPING + (_ALSO_FORWARDED if plan.command else ())
     handled = [number for number in numbers if signal.getsignal(number) != signal.SIG_IGN]
+    handled += [] if plan.command else [signal.SIGINT]
     with trio.open_signal_receiver(*handled or [signal.SIGURG]) as signals:
         await _trace(plan, signals)
 

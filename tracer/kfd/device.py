@@ -58,9 +58,9 @@ def lanes_for(kinds: Collection[type[Record]] | None) -> list[Lane]:
     if kinds is None:
         return list(LANES)
     wanted = {_SPANS.get(kind, kind) for kind in kinds}
-    if strays := wanted.difference(*(lane.kinds for lane in LANES)):
+    if strays := wanted.difference(*(lane.kinds for lane in LANES), [records.Dropped]):
         names = ", ".join(sorted(getattr(kind, "kind", repr(kind)) for kind in strays))
-        raise ValueError(f"not among the driver's events or spans that can be asked for: {names}")
+        raise ValueError(f"not among the driver's events or their spans: {names}")
     return [lane for lane in LANES if wanted.intersection(lane.kinds)]
 
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from tracer.errors import UnavailableError, remedy
 from tracer.kfd import native
 
-BUFFER_BYTES = 32 << 20  # about 700,000 events
+BUFFER_BYTES = 24 << 20  # about 450,000 events
 TAKE_BYTES = 512 << 10
 
 NOT_BUILT = (

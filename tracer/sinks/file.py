@@ -22,14 +22,21 @@ FRAME_SECONDS = 0.15
 
 
 def _join(batches: Iterable[Batch]) -> list[Batch]:
-    traces: dict[Header, list[Batch]] = {}
+    """Each trace's batches, joined up to about a frame's size."""
+    groups: list[list[Batch]] = []
+    filling: dict[Header, tuple[list[Batch], int]] = {}
     for batch in batches:
-        traces.setdefault(batch.header, []).append(batch)
-    return list(map(Batch.join, traces.values()))
+        group, size_bytes = filling.pop(batch.header, ([], 0))
+        if not group:
+            groups.append(group)
+        group.append(batch)
+        if (size_bytes := size_bytes + batch.size_bytes()) < FRAME_BYTES:
+            filling[batch.header] = group, size_bytes
+    return list(map(Batch.join, groups))
 
 
 class gather:
-    """Yields one batch for each trace when a frame is due: by size, age, or an `urgent` kind."""
+    """Yields the joined batches when a frame is due: by size, age, or an `urgent` kind."""
 
     def __init__(self, batches: Batches, urgent: Collection[type[Record]] = ()) -> None:
         self._batches, self._urgent = batches, urgent
@@ -57,7 +64,8 @@ class gather:
         if not self._held:
             raise StopAsyncIteration
         held, self._held, self._size_bytes, self._deadline = self._held, [], 0, math.inf
-        return _join(held)
+        # With all that waits: a write takes several turns of the loop, and a storm one for a batch.
+        return _join(held + self._batches.take_nowait())
 
 
 class File:

@@ -89,7 +89,7 @@ class Kfd:
     ) -> None:
         self._lanes = device.lanes_for(None if kinds is None else list(kinds))
         if not self._lanes:
-            raise ValueError("kinds is empty: leave it out to get every event")
+            raise ValueError("name at least one kind; the driver's drop reports come with any")
         self._realtime, self._required = realtime, required
         self._children, self._exclude_self = children, exclude_self
 

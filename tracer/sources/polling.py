@@ -2,8 +2,9 @@
 
 import contextlib
 import errno
+import itertools
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import trio
@@ -20,6 +21,8 @@ from tracer.trace.target import wait_for_exit
 # Building and sending a batch costs as much as many reads, so it is done seldom. The short wait
 # before it lets the lines that the driver writes to each GPU in turn travel together.
 GATHER_SECONDS, REST_SECONDS = 0.001, 0.009
+# After a batch of so many records, nobody is waiting for any one of them.
+STORM, STORM_REST_SECONDS = 80, 0.05
 MAX_GATHERED = 32768  # records
 
 
@@ -49,6 +52,7 @@ class Poller:
         self._polled: dict[Channel, None] = {}
         self._pumps: dict[Pump, list[Channel]] = {}
         self._due = trio.Event()
+        self._sending: Iterator[None] = iter(())
         self._is_due = self._warned = False
 
     def channel(self, gpu_id: int, lane: device.Lane, fd: int) -> Channel:
@@ -134,7 +138,10 @@ class Poller:
             await trio.lowlevel.wait_readable(pump.fileno())
             await trio.sleep(GATHER_SECONDS)
             while self._take(pump) >= MAX_GATHERED:
+                # The pump's buffer is larger than a channel, so the sinks may have a turn first.
                 await trio.lowlevel.checkpoint()
+                with trio.move_on_after(REST_SECONDS):
+                    await self._feed._hub.wait_for_room()
             self.flush()
             await trio.sleep(REST_SECONDS)
 
@@ -161,13 +168,24 @@ class Poller:
             await self._due.wait()
             await trio.sleep(GATHER_SECONDS)
             self._due, self._is_due = trio.Event(), False
-            self.flush()
-            await trio.sleep(REST_SECONDS)
+            is_storm = self._decoder.count() > STORM
+            self._sending = self._send()
+            for _ in self._sending:
+                await trio.lowlevel.checkpoint()
+            await trio.sleep(STORM_REST_SECONDS if is_storm else REST_SECONDS)
 
     def flush(self) -> None:
+        for _ in itertools.chain(self._sending, self._send()):
+            pass
+
+    def _send(self) -> Iterator[None]:
+        """In steps, between which the descriptors can be read."""
         if not self._decoder.count():
             return
-        batch, pids = self._scope.choose(self._decoder.take())
+        batch = self._decoder.take()
+        yield
+        batch, pids = self._scope.choose(batch)
+        yield
         self._feed.send_nowait(batch)
         if pids and (host := self._feed.shared.get("host")):
             host.saw(pids)

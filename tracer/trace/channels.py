@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable
 from typing import Self
 
+import attrs
 import trio
 
 from tracer.kfd.pairing import Pairers
@@ -34,7 +35,7 @@ class Batches:
         self._spans = spans
         self._select = select
         self._held_batches = self._held_records = self._missed_records = 0
-        self._missed: dict[Header, tuple[int | None, int, set[str]]] = {}
+        self._missed: dict[tuple[Header, str, bool], Lost] = {}
         self._room = trio.lowlevel.ParkingLot()
         self._closed = False
         self._is_live = False  # some source cannot wait for us
@@ -80,22 +81,33 @@ class Batches:
             self._put(batch)
 
     def _miss(self, batch: Batch) -> None:
-        if not batch:
-            return
-        if batch.header not in self._missed:
-            time_ns = next(iter(next(batch.pieces(1)))).time_ns
-            self._missed[batch.header] = time_ns, 0, set()
-        time_ns, count, kinds = self._missed[batch.header]
-        kinds.update(kind.kind for kind in batch.tables)
-        for lost in batch.records(Lost):  # the gap that it marked must stay marked
-            kinds.update(lost.kinds or ["*"])
-        self._missed[batch.header] = time_ns, count + len(batch), kinds
         self._missed_records += len(batch)
+        if others := batch.without([Lost]):
+            time_ns, kinds = next(iter(next(others.pieces(1)))).time_ns, others.tables
+            lost = Lost(
+                time_ns=time_ns,
+                where="sink",
+                count=len(others),
+                kinds=tuple(sorted(k.kind for k in kinds)),
+            )
+            self._note(batch.header, lost)
+        for lost in batch.records(Lost):  # the gaps that these marked must stay marked
+            self._note(batch.header, lost)
+
+    def _note(self, header: Header, lost: Lost) -> None:
+        """Add to the one record that will stand for all the loss of its sort."""
+        key = header, lost.where, lost.count is None
+        if old := self._missed.get(key):
+            lost = attrs.evolve(
+                old,
+                count=None if old.count is None else old.count + (lost.count or 0),
+                gpu_id=old.gpu_id if old.gpu_id == lost.gpu_id else None,
+                kinds=old.kinds and lost.kinds and tuple(sorted({*old.kinds, *lost.kinds})),
+            )
+        self._missed[key] = lost
 
     def _report_missed(self) -> None:
-        for header, (time_ns, count, kinds) in self._missed.items():
-            named = None if "*" in kinds else tuple(sorted(kinds))
-            lost = Lost(time_ns=time_ns, where="sink", count=count, kinds=named)
+        for (header, *_), lost in self._missed.items():
             self._put(Batch([lost], header=header))
         self._missed.clear()
 
@@ -155,9 +167,12 @@ class Hub:
 
     async def send(self, batch: Batch) -> None:
         await self.opened.wait()
+        await self.wait_for_room()
+        self._deliver(batch, waited=True)
+
+    async def wait_for_room(self) -> None:
         while crowded := [channel for channel in self.channels if channel._is_crowded()]:
             await crowded[0]._room.park()
-        self._deliver(batch, waited=True)
 
     def _deliver(self, batch: Batch, *, waited: bool) -> None:
         # A file holds only events, so recording alone never pays for pairing.

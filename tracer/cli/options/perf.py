@@ -20,9 +20,7 @@ OPTIONS: list[Any] = [
     click.option(
         "--counter-interval",
         type=DURATION,
-        default="1s",
-        show_default=True,
-        help="How often to read the counters.",
+        help="How often to read the counters.  [default: 1s; 10s for --all without -e]",
     ),
     click.option("--no-counters", is_flag=True, help="Leave out the default counters."),
     click.option(
@@ -53,8 +51,10 @@ def configure(plan: Plan, options: dict[str, Any]) -> None:
     by_default = context and context.info_name == "record" and not options.get("no_counters")
     try:
         if counters or by_default:
-            interval = options.get("counter_interval", 10**9) / 1e9
-            plan.sources.append(sources.Counters(counters or None, interval=interval))
+            if (interval_ns := options.get("counter_interval")) is None:
+                # Such a trace may run for months, and each reading costs a write.
+                interval_ns = 10**10 if plan.target == "all" and not counters else 10**9
+            plan.sources.append(sources.Counters(counters or None, interval=interval_ns / 1e9))
         if samples:
             plan.sources.append(sources.Samples(samples, callchain=bool(options.get("callchain"))))
     except ValueError as error:

@@ -14,8 +14,9 @@
 enum { SMALL_QUEUE = 1024, LARGE_QUEUE = 8192, LONGEST_LINE = 96 };
 enum { READ_BYTES = 65536, FIRST_PIECE = 2048, MAX_READY = 256 };
 /* A real-time thread that woke for every line would starve the rest of its core. So it naps between
- * passes, for as long as an 8 KiB queue holds out at several million lines a second. */
-enum { NAP_NS = 30000 };
+ * passes, for a fraction of what an 8 KiB queue holds at a million lines a second. The more queues
+ * share the load, the longer a pass takes and the longer each holds out. */
+enum { NAP_NS = 40000, NAP_EACH_NS = 8000 };
 #define STOP UINT32_MAX
 
 struct source {
@@ -69,11 +70,11 @@ static void store(struct pump *pump, uint32_t index, uint32_t size)
 {
     struct source *source = &pump->sources[index];
     bool is_pipe = !pump->queue_bytes;
-    if (!is_pipe && size > SMALL_QUEUE)
+    bool shows_large = pump->queue_bytes == SMALL_QUEUE && size > SMALL_QUEUE;
+    if (shows_large)
         pump->queue_bytes = LARGE_QUEUE;
-    /* Also a read that shows the queues to be large, so that the reader learns it when we do. */
     bool is_long = !is_pipe && size > pump->queue_bytes - LONGEST_LINE;
-    bool is_one_read = is_long || (!is_pipe && size > SMALL_QUEUE);
+    bool is_one_read = is_long || shows_large; /* so that the reader learns the size when we do */
     struct piece *piece = source->open;
     if (!piece || is_one_read || piece->size + size > piece->room) {
         uint32_t room = is_one_read || size > source->next_room ? size : source->next_room;
@@ -133,8 +134,9 @@ static void *run(void *argument)
             longest = size > longest ? size : longest;
         }
         /* Without real-time priority, a nap gives the core away for much longer. */
-        if (pump->is_realtime && pump->queue_bytes == LARGE_QUEUE && longest < LARGE_QUEUE / 4)
-            nanosleep(&(struct timespec){.tv_nsec = NAP_NS}, NULL);
+        long nap_ns = NAP_NS + NAP_EACH_NS * (count < 16 ? count : 16);
+        if (pump->is_realtime && pump->queue_bytes == LARGE_QUEUE && longest < LARGE_QUEUE / 2)
+            nanosleep(&(struct timespec){.tv_nsec = nap_ns}, NULL);
     }
 }
 
