@@ -13,6 +13,7 @@ from support import KFD_TRACER, ROOT, cli, in_vm, need_program
 from support.fleet import events_in, log_lines, running_cli, wait_until, without_module
 from tracer import records
 from tracer.cli.options.always_on import expand_name
+from tracer.text import plural
 
 RANKS = ["RANK", "OMPI_COMM_WORLD_RANK", "PMIX_RANK", "PMI_RANK", "SLURM_PROCID"]
 
@@ -154,13 +155,13 @@ def test_a_full_disk_is_one_message_and_exact_loss_and_the_job_runs_on(vm):
     assert (written[0], written[-1]) == (1, run["resets"])
     (lost,) = (r for r in found if isinstance(r, records.Lost) and r.where == "file")
     assert 0 < run["resets"] - len(written) <= lost.count
-    assert f"{lost.count:,} records could not be written" in run["stderr"]
+    assert f"{plural(lost.count, 'record')} could not be written" in run["stderr"]
 
 
 def test_a_disk_that_stays_full_keeps_whole_frames_and_accounts_for_the_rest(vm):
     share, findings = vm
     run = findings["stays_full"]
     assert (run["status"], run["stderr"].count("No space left on device")) == (1, 1)
-    lost = int(re.search(r"([\d,]+) records could not", run["stderr"])[1].replace(",", ""))
+    lost = int(re.search(r"([\d,]+) records? could not", run["stderr"])[1].replace(",", ""))
     kept = events_in(share / "stays_full")
     assert 0 < lost == run["lines"] - len(kept) < run["lines"]

@@ -114,7 +114,7 @@ async def test_a_loss_among_what_a_sink_missed_is_still_told():
         await feed.wait_running()
         feed.send_nowait(tracer.Batch([r.Unknown(time_ns=1, text="x")] * MAX_RECORDS))
         for _ in range(2):
-            feed.send_nowait([evict(1), *losses])
+            feed.send_nowait([r.Unknown(time_ns=1, text="x"), *losses])
 
     async def sink(batches):
         async for batch in batches:

@@ -63,9 +63,11 @@ class gather:
                     break
         if not self._held:
             raise StopAsyncIteration
+        if self._size_bytes >= FRAME_BYTES:
+            # A write takes several turns of the loop, in each of which a storm sends a batch.
+            self._held += self._batches.take_nowait()
         held, self._held, self._size_bytes, self._deadline = self._held, [], 0, math.inf
-        # With all that waits: a write takes several turns of the loop, and a storm one for a batch.
-        return _join(held + self._batches.take_nowait())
+        return _join(held)
 
 
 class File:
