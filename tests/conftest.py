@@ -26,6 +26,20 @@ hypothesis.settings.register_profile(
 hypothesis.settings.load_profile("seeded")
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call():
+    """pytest-trio takes a skip out of its exception group, and leaves the reason behind."""
+    try:
+        return (yield)
+    except pytest.skip.Exception as skipped:
+        cause = skipped.__context__
+        while isinstance(cause, BaseExceptionGroup):
+            cause = cause.exceptions[0]
+        skipped.msg = skipped.msg or cause.msg
+        skipped.args = (skipped.msg,)
+        raise
+
+
 @pytest.fixture
 def open_folder():
     """A folder that every user can reach and write to, unlike `tmp_path`."""

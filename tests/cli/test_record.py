@@ -231,7 +231,8 @@ def test_a_full_disk_keeps_what_was_written_and_the_job_finishes(open_folder):
 )
 def test_bad_input_gets_one_line_and_leaves_no_file(arguments, status, message):
     lines = cli("record", *arguments, status=status).stderr.splitlines()
-    (line,) = [line for line in lines if "C part" not in line and "no AMD GPU" not in line]
+    about_the_machine = "C part", "no AMD GPU", "not counting"
+    (line,) = [line for line in lines if not any(words in line for words in about_the_machine)]
     assert message in line
     assert os.listdir() == []
 

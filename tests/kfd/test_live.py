@@ -103,7 +103,7 @@ def test_64_gpus_under_a_low_limit_which_the_job_keeps(tmp_path, standin_library
     assert len(driver.masks()) == 512
 
 
-@pytest.mark.parametrize("limit", [*range(5, 16, 2), 22, 28])
+@pytest.mark.parametrize("limit", [*range(5, 16, 2), 20, 22])
 def test_too_few_descriptors(driver, tmp_path, limit):
     job = "-q", "-o", tmp_path / "o", "--", "echo", "ran"
     done = subprocess.run(

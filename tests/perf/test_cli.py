@@ -93,7 +93,8 @@ def test_a_compressed_recording_has_every_page(record, workload, tmp_path):
 )
 def test_a_refusal_is_one_line_and_nothing_runs(record, tmp_path, arguments, status, message):
     perf.need_perf_events()
-    (line,) = record(*arguments, "--", "touch", "ran", status=status)
+    lines = record(*arguments, "--", "touch", "ran", status=status)
+    (line,) = [line for line in lines if "not counting" not in line]
     assert message in line
     assert os.listdir(tmp_path) == []
 
@@ -125,11 +126,20 @@ def test_without_privilege_the_defaults_shrink_in_one_notice(record, workload):
             "whole machine, and kernel.perf_event_paranoid is 2",
         ),
         (["-e", "page-faults", "--pid", "1"], "process 1 is another user's"),
+        (["--sample", "cpu-clock/99999999Hz", "--", "true"], "perf_event_max_sample_rate"),
     ],
 )
 def test_without_privilege_what_was_asked_for_is_an_error(record, arguments, message):
     lines = record("--duration", "1ms", *arguments, before=perf.unprivileged(), status=1)
     assert message in lines[-1]
+
+
+@pytest.mark.parametrize("event", ["page-faults", "page-faults:u"])
+def test_without_privilege_samples_have_their_call_chains(record, workload, event):
+    record("--sample", event, "--callchain", "--", workload, 1, before=perf.unprivileged())
+    ((_, _, address),) = perf.regions(record.stdout)
+    (sample,) = (each for each in read(record.path, Sample) if each.address == address)
+    assert sample.callchain[0] == sample.ip and len(sample.callchain) > 1
 
 
 def test_without_privilege_sampling_a_tracepoint_names_the_level_that_allows_it(record):

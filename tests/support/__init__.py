@@ -24,8 +24,9 @@ def need(condition, reason):
 
 
 def need_program(name):
-    need(shutil.which(name), f"{name} is not installed")
-    return shutil.which(name)
+    path = shutil.which(name) or shutil.which(name, path="/usr/sbin")
+    need(path, f"{name} is not installed")
+    return path
 
 
 def need_root():

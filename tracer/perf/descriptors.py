@@ -125,7 +125,8 @@ class Descriptors:
             except OSError as error:
                 narrowed = member.event.name in self.user_only
                 failure, event = error, member.event
-                if narrowed and error.errno == errno.EINVAL:  # its PMU cannot tell the modes apart
+                if narrowed and error.errno == errno.EINVAL and not refusals.exceeded_rate(event):
+                    # Its PMU cannot tell the modes apart.
                     failure = PermissionError(errno.EACCES, "refused")
                     event = event._replace(flags=event.flags & ~syscall.USER_ONLY)
                 # Finding out the cause takes descriptors too.

@@ -47,6 +47,12 @@ def is_privileged() -> bool:
     )
 
 
+def exceeded_rate(event: Event) -> int | None:
+    """The kernel's limit on samples a second, if the event asks for more."""
+    most = sysctl("perf_event_max_sample_rate")
+    return most if most and (event.frequency_hz or 0) > most else None
+
+
 def _is_filtered() -> bool:
     """Whether seccomp answers in the kernel's place, which would refuse a null pointer first."""
     try:
@@ -95,8 +101,7 @@ def _not_taken(event: Event, number: int, sampling: bool) -> str:
             "this processor has no PMU that offers it, as in many virtual machines; "
             "use cpu-clock, or another event from kfd-tracer list"
         )
-    most = sysctl("perf_event_max_sample_rate")
-    if most and (event.frequency_hz or 0) > most:
+    if most := exceeded_rate(event):
         return f"kernel.perf_event_max_sample_rate is {most}; ask for at most /{most}Hz"
     steps = ["check its terms", "drop its modifiers", "make its group smaller"]
     if sampling:

@@ -16,7 +16,7 @@ EXCLUDE_USER, EXCLUDE_KERNEL, EXCLUDE_HV, EXCLUDE_IDLE = 1 << 4, 1 << 5, 1 << 6,
 MMAP, COMM, FREQ, ENABLE_ON_EXEC, TASK = 1 << 8, 1 << 9, 1 << 10, 1 << 12, 1 << 13
 WATERMARK, PRECISE, MMAP_DATA, SAMPLE_ID_ALL = 1 << 14, 1 << 15, 1 << 17, 1 << 18
 EXCLUDE_HOST, EXCLUDE_GUEST, MMAP2, COMM_EXEC = 1 << 19, 1 << 20, 1 << 23, 1 << 24
-USE_CLOCKID, BUILD_ID = 1 << 25, 1 << 34
+EXCLUDE_CALLCHAIN_KERNEL, USE_CLOCKID, BUILD_ID = 1 << 21, 1 << 25, 1 << 34
 USER_ONLY = EXCLUDE_KERNEL | EXCLUDE_HV
 
 # Its read_format and sample_type.
@@ -45,9 +45,12 @@ class Mode(NamedTuple):
 
 
 def pack(event: Event, mode: Mode) -> bytes:
+    flags = event.flags | mode.flags
+    if flags & EXCLUDE_KERNEL and mode.sample_type & CALLCHAIN:
+        flags |= EXCLUDE_CALLCHAIN_KERNEL  # without which newer kernels ask for privilege
     return _ATTR.pack(
         *(event.type, _ATTR.size, event.config, mode.period, mode.sample_type, mode.read_format),
-        *(event.flags | mode.flags, mode.watermark, 0, event.config1, event.config2),
+        *(flags, mode.watermark, 0, event.config1, event.config2),
         *(mode.clock, event.config3),
     )
 
