@@ -1,7 +1,6 @@
 """`kfd-tracer completion`: the script with which a shell completes commands and options."""
 
 import os
-import sys
 
 import click
 
@@ -27,4 +26,4 @@ def command(shell: str | None) -> None:
     if completion is None:
         raise click.UsageError(f"name the shell: one of {', '.join(SHELLS)}")
     root = click.get_current_context().find_root().command
-    sys.stdout.write(completion(root, {}, "kfd-tracer", "_KFD_TRACER_COMPLETE").source())
+    print(completion(root, {}, "kfd-tracer", "_KFD_TRACER_COMPLETE").source(), end="")

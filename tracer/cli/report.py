@@ -3,7 +3,6 @@
 import contextlib
 import itertools
 import json
-import sys
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -47,7 +46,7 @@ def command(**options: Any) -> int:
                 # In large pieces: with PYTHONUNBUFFERED, every write is a system call.
                 tokens = json.JSONEncoder(indent=2).iterencode(report.to_dict())
                 while piece := "".join(itertools.islice(tokens, 10_000)):
-                    sys.stdout.write(piece)
+                    print(piece, end="")
                 print(flush=True)
             elif html != "-":
                 summary.show_report(report, full=options["full"])

@@ -81,6 +81,8 @@ def command(**options: Any) -> int:
         file = sys.stderr if plan.command else sys.stdout
         if options["print_to"] is not None:
             file = _open(options["print_to"], stack, options["source"], plan.recording)
+        elif file is None and plan.command:  # stdout is the command's
+            raise OutputError("stderr is closed: give --print-to PATH")
         terminal = Terminal(
             file,
             json=options["as_json"],

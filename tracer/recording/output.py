@@ -4,6 +4,7 @@ import contextlib
 import os
 import select
 import stat
+import sys
 
 from tracer.errors import OutputError, remedy
 
@@ -37,6 +38,8 @@ class Output:
 
     def _open(self, force: bool) -> int:
         if self.path == "-":
+            if sys.__stdout__ is None:  # by now its number may be another file's
+                raise OutputError("stdout is closed: name a file instead of -")
             return os.dup(1)
         flags = os.O_WRONLY | os.O_CLOEXEC | os.O_NOCTTY
         try:

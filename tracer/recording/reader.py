@@ -4,6 +4,7 @@ import itertools
 import os
 import re
 import stat
+import sys
 from collections.abc import Generator, Iterable, Iterator
 from typing import TYPE_CHECKING, Any, Self, TypeVar, overload
 
@@ -32,6 +33,8 @@ _LOG = re.compile(rf".*\.(log|txt|raw){_COMPRESSED}", re.DOTALL)
 
 
 def cannot_read(path: str, error: OSError) -> InputError:
+    if path == "-" and sys.__stdin__ is None:
+        return InputError("standard input is closed: name a file instead of -")
     return InputError(f"cannot read {display_name(path)}: {remedy(error)}")
 
 

@@ -127,7 +127,7 @@ class Terminal:
     async def __call__(self, batches: Batches) -> None:
         file = self._file or sys.stdout
         if file is None:
-            raise OutputError("cannot print: standard output is closed; use --print-to")
+            raise OutputError("cannot print: stdout is closed; leave it open, or print to a file")
         async with trio.open_nursery() as nursery:
             nursery.start_soon(_cancel_when_closed, file, nursery.cancel_scope)
             await self._print(batches, file)

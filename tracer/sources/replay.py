@@ -62,7 +62,7 @@ class Replay:
                         task_status = trio.TASK_STATUS_IGNORED
                         older = parser if await self._play(feed, inlet, parser, paths) else None
                 except OSError as error:
-                    raise cannot_read(name, error) from None
+                    raise cannot_read(paths[0], error) from None
         finally:
             for batch in traces.close(continued_too=True):
                 feed.send_nowait(batch)

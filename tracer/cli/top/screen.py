@@ -3,12 +3,14 @@
 import contextlib
 import os
 import select
+import sys
 import termios
 import tty
 from collections.abc import Sequence
 from typing import Any
 
 from tracer.cli.top.frame import Line
+from tracer.errors import OutputError
 
 _STYLES = {"title": "1", "heading": "7", "alarm": "1;31", "faint": "2"}
 _SAVE, _RESTORE, _DOWN = "\x1b7", "\x1b8", "\x1bD"
@@ -141,7 +143,9 @@ class Panel(_Terminal):
 
 def choose_screen(*, has_command: bool, reads_stdin: bool) -> Screen:
     """A launched command keeps stdout, so its frames go to stderr."""
-    fd = 2 if has_command else 1
+    fd, name = (2, "stderr") if has_command else (1, "stdout")
+    if getattr(sys, name) is None:  # by now its number may be another file's
+        raise OutputError(f"{name} is closed, so there is nowhere to show the table: leave it open")
     if not os.isatty(fd) or os.environ.get("TERM", "dumb") == "dumb":
         return Screen(fd)
     return Panel(fd) if has_command else FullScreen(fd, keys=not (reads_stdin and os.isatty(0)))

@@ -121,7 +121,7 @@ class Top:
                 await nursery.start(self._answer_signals, quit_)
             if self._screen.keyboard is not None:
                 nursery.start_soon(self._answer_keys, self._screen.keyboard, quit_)
-            nursery.start_soon(self._draw_frames)
+            nursery.start_soon(self._draw_frames, quit_)
             yield
             nursery.cancel_scope.cancel()
 
@@ -152,11 +152,11 @@ class Top:
         look, notices = self._look(*self._screen.size()), self._notices(unseen=not is_full)
         return render(self._board, look, choices, notices=notices, keys=keys)
 
-    async def _draw_frames(self) -> None:
+    async def _draw_frames(self, quit_: Callable[[], None]) -> None:
         interval = self._interval_ns / 1e9
         first = min(FIRST_FRAME, interval) if self._screen.is_terminal else interval
         due = trio.current_time() + (0 if self._has_ended else first)
-        while True:
+        while not self._is_hanging_up:
             with trio.move_on_at(due) as timer:
                 await self._redraw.wait()
             self._redraw = trio.Event()
@@ -170,6 +170,7 @@ class Top:
                 # A pipe's reader may never come back, whereas a terminal has to be put right.
                 abandon_on_cancel=not self._screen.is_terminal,
             )
+        quit_()
 
     def _draw(self, lines: list[Line]) -> None:
         with self._writing:
@@ -180,9 +181,8 @@ class Top:
             write()
         except OSError as error:
             self._is_hanging_up = True
-            if isinstance(error, BrokenPipeError):
-                raise
-            raise OutputError(f"cannot show the table: {remedy(error)}") from error
+            if not isinstance(error, BrokenPipeError):  # as in `| head`: no failure
+                raise OutputError(f"cannot show the table: {remedy(error)}") from error
 
     async def _answer_keys(self, keyboard: int, quit_: Callable[[], None]) -> None:
         choices = self._choices
