@@ -165,9 +165,12 @@ async def reuse():
 async def forks():
     job = Job()
     async with recording("forks", pid=job.pid) as seen:
-        await job.do("for i in $(seq 60); do (echo evict >$INJECT); (true); (true); done")
-        await job.do(WORK)
         with trio.fail_after(120):
+            for count in 20, 40, 60:  # no more at a time than the driver's queue holds
+                await job.do("for i in $(seq 20); do (echo evict >$INJECT); (true); (true); done")
+                while len(seen.of(records.QueueEvict)) < count:
+                    await trio.sleep(0.05)
+            await job.do(WORK)
             while len(seen.of(records.Stall)) < 61:
                 await trio.sleep(0.05)
 

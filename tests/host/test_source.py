@@ -119,6 +119,24 @@ async def test_a_process_that_is_gone_before_anyone_looks_has_exited(kfd_proc):
     assert [process.name for process in seen.of(records.Process)] == ["true"]
 
 
+async def test_a_child_whose_folder_outlives_it_has_exited(kfd_proc):
+    with puppet() as job, puppet() as gone:
+        gone.end()
+        (kfd_proc / str(gone.pid)).mkdir()
+        async with watching(pid=job.pid) as seen:
+            seen.saw(gone.pid)
+    assert [e.pid for e in seen.of(records.ProcessExit)] == [gone.pid]
+
+
+async def test_a_process_that_goes_while_it_is_looked_up_has_exited(kfd_proc, monkeypatch):
+    with puppet() as job:
+        process_of = processes.process_of
+        monkeypatch.setattr(processes, "process_of", lambda tid: (process_of(tid), job.end())[0])
+        async with watching(all_processes=True) as seen:
+            seen.saw(job.pid)
+    assert [e.pid for e in seen.of(records.ProcessExit)] == [job.pid]
+
+
 async def test_activity_covers_the_whole_trace_without_gaps():
     async with watching(interval=0.01) as seen:
         await seen.wait_for(records.HostSettings)

@@ -87,17 +87,18 @@ class Roster:
             # In a container, a host's pid may by chance be that of some process of ours too.
             if not self.sees_host_pids and not processes.has_open(pid, "/dev/kfd"):
                 return None, []
-            watched = self._add_local(pid)
+            if not (watched := self._add_local(pid)):
+                return None, self._vanished(number)
         if self.sees_host_pids and pid in self._listed:
             self._attach(watched, pid)
-        if not watched or pid == number:
+        if pid == number:
             return watched, []
         name = files.read_text(f"/proc/{number}/comm") or ""
         return watched, [TaskName(time_ns=now_ns(), pid=watched.pid, tid=number, name=name)]
 
     def _vanished(self, number: int) -> list[Record]:
         """A process can stall on its way out and be gone before we look. It is not stuck."""
-        is_sure = self.sees_host_pids and self.has_counters and number not in self._listed
+        is_sure = self.sees_host_pids and self.has_counters
         if not is_sure or number in self._settled or not processes.is_absent(number):
             return []
         self._settle(number)
