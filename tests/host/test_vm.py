@@ -1,5 +1,7 @@
 """The context, `top` and `doctor` on a kernel with the driver's events and counters."""
 
+import contextlib
+import io
 import json
 import re
 import runpy
@@ -142,7 +144,12 @@ def doctor_tells_each_user_what_is_missing(folder):
 
 def the_hardware_check_agrees_with_the_kernels_counters(folder):
     judge = runpy.run_path(str(TESTS / "hardware/check.py"))["judge"]
-    assert judge(folder / "hardware.msgpack", folder / "hardware.json") == ["agrees"] * 4
+    with contextlib.redirect_stdout(io.StringIO()) as printed:
+        assert judge(folder / "hardware.msgpack", folder / "hardware.json") == ["agrees"] * 4
+    output = printed.getvalue()
+    assert re.search(r"ms stalled .* agrees", output)
+    assert len(re.findall(r"pages to (gpu|host) +16384 +16384  agrees", output)) == 2
+    assert re.search(r"faults +4 +4  agrees", output)
 
 
 def test_one_boot(folder, subtests):

@@ -11,7 +11,7 @@ import sys
 import pytest
 
 import tracer
-from support import KFD_TRACER, cli, need, standin
+from support import KFD_TRACER, cli, need, perf, standin
 from support.standin import wait_until
 from tracer import records as r
 from tracer.host.privileges import sees_all_events
@@ -103,8 +103,10 @@ def test_64_gpus_under_a_low_limit_which_the_job_keeps(tmp_path, standin_library
     assert len(driver.masks()) == 512
 
 
-@pytest.mark.parametrize("limit", [*range(5, 16, 2), 20, 22])
+@pytest.mark.parametrize("limit", [*range(5, 16, 2), 20, 22, 28])
 def test_too_few_descriptors(driver, tmp_path, limit):
+    if limit == 28:  # with fewer default counters, that is enough
+        perf.need_privilege()
     job = "-q", "-o", tmp_path / "o", "--", "echo", "ran"
     done = subprocess.run(
         [KFD_TRACER, "record", *job],

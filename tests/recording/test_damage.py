@@ -136,6 +136,7 @@ HOSTILE = {
     ),
     "many false starts": (_false_starts, "too damaged"),
     "many false zstd starts": (lambda: (ZSTD + b"\0\x58\xf8\xff\x0fx") * 900_000, "damaged"),
+    "zstd starts inside zstd": (lambda: (ZSTD + b"\0\x58\xf8\xff\x0f") * 900_000, "many times"),
     "2 GB of zeros in gzip": (_gzip_of_zeros, "no driver line in 64 MiB"),
     "a huge frame in zstd": (lambda: compress(frames.MAGIC + bytes(8 << 20)) * 16, "damaged"),
     "deep nesting": (lambda: frames.wrap(b"\x91" * 100_000 + b"\0"), "damaged"),
