@@ -98,8 +98,10 @@ class Command(Target):
     def __init__(self, command: Sequence[str], environment: Mapping[str, str]) -> None:
         program = command[0]
         # Found out now, so that a typing error leaves no recording behind.
-        if not shutil.which(program, path=(path := environment.get("PATH", os.defpath))):
-            exists = os.path.exists(program) if "/" in program else shutil.which(program, 0, path)
+        path = environment.get("PATH", os.defpath)
+        if not shutil.which(program, path=path):
+            is_path = "/" in program
+            exists = os.path.exists(program) if is_path else shutil.which(program, os.F_OK, path)
             raise _cannot_run(program, errno.EACCES if exists else errno.ENOENT)
         self._released = False
         ignores = signal.getsignal(signal.SIGCHLD) == signal.SIG_IGN
