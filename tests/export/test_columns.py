@@ -10,7 +10,7 @@ from support import exports as made
 from support.exports import GPU, START, UNIX
 from support.recordings import write_batches
 from tracer import records
-from tracer.export.columns import to_arrow, to_numpy
+from tracer.records.arrays import to_arrow, to_numpy
 from tracer.records.schema import KINDS
 
 

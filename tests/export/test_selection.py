@@ -15,10 +15,10 @@ from support import exports as made
 from support.exports import GPU, MS, START, UNIX, S
 from support.recordings import write_batches
 from tracer import Batch, InputError, records
-from tracer.analysis.selection import Moment, Selection, Selector, take
 from tracer.cli import inputs, messages
 from tracer.cli.plan import with_options
 from tracer.kfd.pairing import Pairers
+from tracer.recording.selection import Moment, Selection, Selector, take
 
 
 @pytest.fixture(autouse=True)

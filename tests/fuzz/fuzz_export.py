@@ -7,9 +7,11 @@ import random
 from array import array
 
 from tracer import Batch, End, Header, InputError
-from tracer.analysis.selection import Moment, Selection, Selector
-from tracer.export import arrow, columns, csv
+from tracer.export import csv
 from tracer.export.perfetto import timeline
+from tracer.recording.selection import Moment, Selection, Selector
+from tracer.records import arrays as columns
+from tracer.records import arrow
 from tracer.records.schema import KINDS, fields
 from tracer.records.table import Table, pack
 

@@ -7,10 +7,10 @@ from support import TESTS
 from support.logs import CAPTURES, parse
 from tracer import Batch, InputError
 from tracer.export import jsonl
-from tracer.export.tail import Formatter, Line
 from tracer.kfd import native
 from tracer.recording import frames
 from tracer.records.header import NO_HEADER
+from tracer.views.tail.lines import Formatter, Line
 
 
 def seeds():

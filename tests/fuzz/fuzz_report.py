@@ -5,10 +5,10 @@ import json
 
 from tracer import InputError
 from tracer.analysis import analyse
-from tracer.analysis.figures import parse_condition
-from tracer.analysis.views import screen
+from tracer.analysis.report.figures import parse_condition
 from tracer.kfd.pairing import Pairers
 from tracer.recording.parser import Parser
+from tracer.views.report import screen
 
 
 def seeds() -> list[bytes]:

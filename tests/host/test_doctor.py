@@ -7,8 +7,8 @@ import pytest
 
 from support import cli
 from tracer import Gpu
-from tracer.cli.doctor import driver, layout
-from tracer.cli.doctor.findings import Check, Examination
+from tracer.doctor import driver, layout
+from tracer.doctor.findings import Check, Examination
 from tracer.kfd.topology import Topology
 
 IDS = """device gpus driver capability container counters xnack apu memory kernel_log perf native

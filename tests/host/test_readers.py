@@ -5,7 +5,8 @@ import shutil
 import pytest
 
 from support.host import write_counters
-from tracer.host import chips, files, processes
+from tracer.host import chips, processes
+from tracer.host import procfs as files
 from tracer.host.counters import PROBES, DriverCounters
 from tracer.host.kernel_log import LogDecoder
 from tracer.host.memory import Memory

@@ -17,7 +17,9 @@ from support import need_program, need_root, open_fds
 from support.host import Seen, puppet, watching, write_counters
 from tracer import records, sources
 from tracer.errors import UnavailableError
-from tracer.host import files, processes, roster, watched
+from tracer.host import process_table as roster
+from tracer.host import processes, watched
+from tracer.host import procfs as files
 
 
 def our_threads():

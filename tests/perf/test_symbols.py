@@ -11,8 +11,8 @@ import pytest
 
 from support import need_program, perf
 from tracer import Batch, Header
-from tracer.analysis import symbols
-from tracer.analysis.symbols import Location, Symbols
+from tracer.analysis.symbols import lookup as symbols
+from tracer.analysis.symbols.lookup import Location, Symbols
 from tracer.records import Mapping, Sample, TaskName
 from tracer.sources import Samples
 
@@ -84,7 +84,7 @@ async def test_a_rebuilt_program_gives_no_wrong_names(tmp_path, capfd, build_id)
 
 async def test_without_the_extra(workload, capfd, monkeypatch):
     recorded = await sampled(workload, capfd)
-    monkeypatch.delitem(sys.modules, "tracer.analysis.elf", raising=False)
+    monkeypatch.delitem(sys.modules, "tracer.analysis.symbols.elf", raising=False)
     monkeypatch.setitem(sys.modules, "elftools.elf.elffile", None)
     location, (note,) = locate(*recorded)
     assert str(location).startswith("workload+0x")

@@ -7,15 +7,17 @@ import sys
 from support import ROOT
 
 FLOORS = [
-    "records errors text clock lazy version",
-    "kfd perf host runtime analysis export",
+    "records errors text clock lazy version files",
+    "kfd perf host runtime logs",
     "recording trace fleet",
+    "analysis",
+    "views export doctor",
     "sources sinks testing",
     "opening aio sync __init__",
     "cli __main__",
 ]
 FLOOR = {name: floor for floor, names in enumerate(FLOORS) for name in names.split()}
-WITHOUT_TRIO = {*FLOORS[0].split(), *FLOORS[1].split(), "recording"}
+WITHOUT_TRIO = {*FLOORS[0].split(), *FLOORS[1].split(), "recording", "analysis", "export"}
 
 
 def imports():

@@ -10,12 +10,12 @@ from hypothesis import strategies as st
 from support.report import HOSTILE, paired
 from tracer import Batch, Gpu
 from tracer.analysis import Live
-from tracer.analysis.assembly import Assembly
-from tracer.analysis.state import State
-from tracer.analysis.views import comparison, page, screen
-from tracer.analysis.views.spool import Spool
+from tracer.analysis.report.assembly import Assembly
+from tracer.analysis.totals.state import State
 from tracer.records.kfd import SPANS
 from tracer.records.schema import KINDS, fields
+from tracer.views.report import comparison, page, screen
+from tracer.views.report.spool import Spool
 
 EDGES = {
     "i4": [1, 1, 2, -1, 2**31 - 1, 1 - 2**31],

@@ -1,7 +1,7 @@
 import pytest
 
 from support.report import MIB, MS, S, report_on, troubled
-from tracer.analysis.figures import FIGURES, parse_condition
+from tracer.analysis.report.figures import FIGURES, parse_condition
 
 
 @pytest.mark.parametrize(

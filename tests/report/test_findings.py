@@ -288,7 +288,7 @@ def test_xnack_off_is_a_note_and_never_a_finding(architecture, environment, nore
 
 @pytest.mark.parametrize("piece", [1, 1000])
 def test_a_reset_comes_first_with_what_led_up_to_it(piece, monkeypatch):
-    monkeypatch.setattr("tracer.analysis.state.CHUNK", piece)
+    monkeypatch.setattr("tracer.analysis.totals.state.CHUNK", piece)
     old = r.KernelLog(time_ns=0, text="amdgpu: long ago")
     events = [old, VM_FAULT, LOG_LINE, *reset(S), *reset(11 * S, 2, ends=False)]
     events += compacted() + fault(0, BASE) + fault(8 * S, BASE) + kernel(8 * S, None, "spin")

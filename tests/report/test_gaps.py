@@ -6,7 +6,7 @@ from support.recordings import GPU0, GPU1
 from support.report import BASE, MIB, MS, PID, S, fault, move, process, report_on, stall
 from tracer import records as r
 from tracer.analysis import analyse
-from tracer.analysis.figures import FIGURES
+from tracer.analysis.report.figures import FIGURES
 
 ALL = ["queue_evict", "fault_start", "migrate_start", "unmap", "reset_start"]
 

@@ -24,7 +24,7 @@ from tracer import records as r
 
 @pytest.fixture
 def limit(monkeypatch):
-    monkeypatch.setattr("tracer.analysis.state.CHUNK", 100)
+    monkeypatch.setattr("tracer.analysis.totals.state.CHUNK", 100)
     return lambda name, value: monkeypatch.setattr(f"tracer.analysis.{name}", value)
 
 

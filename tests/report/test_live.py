@@ -69,7 +69,7 @@ def test_hosts_are_apart_and_bounded():
 
 def test_what_runs_beside_a_recording_imports_no_numpy():
     code = (
-        "import sys, tracer.cli.summary, tracer.analysis.figures; "
+        "import sys, tracer.cli.summary, tracer.analysis.report.figures; "
         "from tracer.analysis import Live; print('numpy' in sys.modules)"
     )
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "False\n"

@@ -296,7 +296,7 @@ def test_traces_merge_by_host_boot_and_process():
 @pytest.mark.parametrize("piece", [1, 7, 300])
 def test_the_result_does_not_depend_on_the_batches_or_on_earlier_reports(piece, monkeypatch):
     expected = report_on(troubled())
-    monkeypatch.setattr("tracer.analysis.state.CHUNK", 200)
+    monkeypatch.setattr("tracer.analysis.totals.state.CHUNK", 200)
     analysis = Analysis()
     for number, batch in enumerate(paired(troubled(), piece=piece)):
         analysis.add(batch)

@@ -99,7 +99,7 @@ def test_a_worker_whose_parent_has_exited_is_still_the_jobs(tmp_path):
 
 # A tracer that, once it has a worker's descriptors, looks for no more until the end.
 INATTENTIVE = """
-import sys, tracer.cli, tracer.sources.ranks as ranks
+import sys, tracer.cli, tracer.sources.shim_processes as ranks
 welcome = ranks.Ranks._welcome
 def welcome_and_doze(self, nursery):
     more = welcome(self, nursery)

@@ -16,7 +16,7 @@ from support.runtime import PROGRAMS, Rig, hsa_job, need_shim
 from tracer import sources
 from tracer.records import Kernel
 from tracer.runtime import Profile, buffer
-from tracer.sources import ranks
+from tracer.sources import shim_processes as ranks
 
 
 def mapped_buffers():

@@ -11,11 +11,11 @@ from rich.cells import cell_len
 from support import cli, recordings
 from support.recordings import GPU0, GPU1
 from tracer import Batch, Gpu, records
-from tracer.cli.top.board import Board
-from tracer.cli.top.cells import Look
-from tracer.cli.top.frame import ORDERS, VIEWS, Choices, render
-from tracer.cli.top.history import KEPT, Figures, History
 from tracer.kfd.pairing import Pairers
+from tracer.views.top.board import Board
+from tracer.views.top.cells import Look
+from tracer.views.top.frame import ORDERS, VIEWS, Choices, render
+from tracer.views.top.history import KEPT, Figures, History
 
 S = 10**9
 HOSTILE = [

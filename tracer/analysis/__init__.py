@@ -8,16 +8,16 @@ from typing import TYPE_CHECKING
 from tracer import lazy
 
 if TYPE_CHECKING:
-    from tracer.analysis.fold import Analysis, analyse
     from tracer.analysis.live import Live, Snapshot
-    from tracer.analysis.results import Report
+    from tracer.analysis.report.analyser import Analysis, analyse
+    from tracer.analysis.report.results import Report
 else:
     __getattr__ = lazy.exports(
         __name__,
         {
-            "Analysis": "tracer.analysis.fold",
-            "analyse": "tracer.analysis.fold",
-            "Report": "tracer.analysis.results",
+            "Analysis": "tracer.analysis.report.analyser",
+            "analyse": "tracer.analysis.report.analyser",
+            "Report": "tracer.analysis.report.results",
             "Live": "tracer.analysis.live",
             "Snapshot": "tracer.analysis.live",
         },

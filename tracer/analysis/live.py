@@ -8,7 +8,7 @@ from typing import Any
 import attrs
 
 from tracer import records
-from tracer.analysis.census import LIFECYCLE, NO_TIME, Census, Life, Machine, machine_key
+from tracer.analysis.processes import LIFECYCLE, NO_TIME, Census, Life, Machine, machine_key
 from tracer.records.batch import Batch
 from tracer.records.header import Header
 from tracer.records.table import Table

@@ -3,7 +3,7 @@
 import datetime
 from collections.abc import Iterable, Mapping
 
-from tracer.analysis.results import Finding, HotRange, ProcessReport, Site
+from tracer.analysis.report.results import Finding, HotRange, ProcessReport, Site
 from tracer.text import format_duration, format_size
 
 RANGES_THINNED = "The coldest addresses were dropped, so the ranges' figures are lower bounds"

@@ -24,7 +24,7 @@ def command(before: str, after: str, **options: Any) -> int:
     if before == after == "-":
         raise click.UsageError("only one of BEFORE and AFTER can be standard input")
     summary.use_one_thread()
-    from tracer.analysis.views import comparison
+    from tracer.views.report import comparison
 
     reports = []
     for path in before, after:

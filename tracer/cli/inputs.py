@@ -24,8 +24,8 @@ from tracer.errors import InputError, OutputError
 from tracer.text import parse_duration, plural
 
 if TYPE_CHECKING:
-    from tracer.analysis.selection import Moment, Selection
     from tracer.recording.reader import Recording
+    from tracer.recording.selection import Moment, Selection
     from tracer.records.batch import Batch
 
 MAX_WARNINGS = 10
@@ -34,7 +34,7 @@ _EPOCH = datetime.datetime(1970, 1, 1, tzinfo=datetime.UTC)
 
 
 def _parse_moment(text: str) -> "Moment":
-    from tracer.analysis.selection import Moment
+    from tracer.recording.selection import Moment
 
     text = text.strip()
     with contextlib.suppress(ValueError):
@@ -125,7 +125,7 @@ OPTIONS = [
 
 
 def _selection(options: Mapping[str, Any]) -> "Selection":
-    from tracer.analysis.selection import Selection
+    from tracer.recording.selection import Selection
 
     since, until, around, margin = map(options.get, ("since", "until", "around", "margin"))
     if around and (since or until):
@@ -152,7 +152,7 @@ class Inputs:
     def __init__(
         self, recording: "Recording", files: Sequence[str], selection: "Selection", bar: Bar
     ) -> None:
-        from tracer.analysis.selection import Selector
+        from tracer.recording.selection import Selector
 
         self.files = files
         self.narrowed = bool(selection)
@@ -249,8 +249,8 @@ class Inputs:
         self._looked_ahead = True
 
     def _read(self, doing: str, *, spans: bool) -> Iterator["Batch"]:
-        from tracer.analysis.selection import trace_key
         from tracer.recording.merge import with_hosts
+        from tracer.recording.selection import trace_key
 
         recording, first = self._recording, list[Hashable]()
         batches = recording.batches(spans=spans)

@@ -4,31 +4,11 @@ import textwrap
 from typing import Any
 
 from tracer.errors import UnavailableError
+from tracer.perf.access import check_access
 from tracer.text import plural, printable
 
 # Without --all, a longer block shows only its size.
 SHORT = 24
-
-
-def _access() -> dict[str, str | None]:
-    """For each reach, None if it is allowed, or else why not."""
-    import os
-
-    from tracer.perf import CounterSet
-
-    reaches = {
-        "user": CounterSet("cpu-clock:u", pid=os.getpid()),
-        "kernel": CounterSet("cpu-clock:k", pid=os.getpid()),
-        "machine": CounterSet("cpu-clock", all_processes=True),
-    }
-    access: dict[str, str | None] = dict.fromkeys(reaches)
-    for reach, counters in reaches.items():
-        try:
-            with counters:
-                pass
-        except UnavailableError as error:
-            access[reach] = str(error).partition(": ")[2]
-    return access
 
 
 def describe() -> dict[str, Any]:
@@ -42,7 +22,7 @@ def describe() -> dict[str, Any]:
         names, refusal = None, str(error)
     return {
         "perf": {
-            "access": _access(),
+            "access": check_access(),
             "blocks": [attrs.asdict(block) for block in list_blocks()],
             "tracepoints": names,
             "tracepoints_refusal": refusal,

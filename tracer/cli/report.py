@@ -12,7 +12,7 @@ from tracer.cli.messages import say
 from tracer.cli.plan import with_options
 
 if TYPE_CHECKING:
-    from tracer.analysis.results import Report
+    from tracer.analysis.report.results import Report
 
 
 @click.command("report")
@@ -57,9 +57,9 @@ def command(**options: Any) -> int:
 
 
 def _analyse_and_draw(opened: inputs.Inputs, path: str, *, force: bool) -> "Report":
-    from tracer.analysis.views import page
-    from tracer.analysis.views.spool import Spool
     from tracer.recording.output import Output
+    from tracer.views.report import page
+    from tracer.views.report.spool import Spool
 
     opened.check_output(path, force=force)
     # Opened first, so that a wrong path does not cost the whole reading.

@@ -14,12 +14,12 @@ from tracer.errors import InputError, TracerError
 from tracer.text import format_size, printable
 
 if TYPE_CHECKING:
-    from tracer.analysis.assembly import Assembly
-    from tracer.analysis.figures import Condition
-    from tracer.analysis.results import Report
-    from tracer.analysis.state import Observer, State
-    from tracer.analysis.views.screen import Line
+    from tracer.analysis.report.assembly import Assembly
+    from tracer.analysis.report.figures import Condition
+    from tracer.analysis.report.results import Report
+    from tracer.analysis.totals.state import Observer, State
     from tracer.cli.inputs import Inputs
+    from tracer.views.report.screen import Line
 
 CONDITION_HOLDS = 3  # the exit status
 _STYLES = {"answer": "1", "problem": "1;31", "heading": "1", "aside": "2"}
@@ -28,7 +28,7 @@ _STYLES = {"answer": "1", "problem": "1;31", "heading": "1", "aside": "2"}
 def _parse(context: click.Context, parameter: click.Parameter, texts: Sequence[str]) -> list[Any]:
     if not texts:
         return []
-    from tracer.analysis.figures import parse_condition
+    from tracer.analysis.report.figures import parse_condition
 
     try:
         return [parse_condition(text) for text in texts]
@@ -65,7 +65,7 @@ def summarise(path: str | None, *, quiet: bool, conditions: Sequence["Condition"
         say(f"{path} is written, but has no summary: {error}")
         return 0
     if not quiet:
-        from tracer.analysis.views import screen
+        from tracer.views.report import screen
 
         lines = screen.short(report, width=screen_size(sys.stderr)[0])
         name = shlex.quote(f"./{path}" if path.startswith("-") else path)
@@ -89,8 +89,8 @@ def use_one_thread() -> None:
 def analyse(
     inputs: "Inputs", observer: "Observer | None" = None
 ) -> tuple["Report", "State", "Assembly"]:
-    from tracer.analysis.assembly import Assembly
-    from tracer.analysis.state import State
+    from tracer.analysis.report.assembly import Assembly
+    from tracer.analysis.totals.state import State
 
     state = State(observer)
     for batch in inputs:
@@ -101,7 +101,7 @@ def analyse(
 
 def judge(report: "Report", conditions: Sequence["Condition"]) -> int:
     """Say which conditions hold, and which cannot be trusted not to."""
-    from tracer.analysis.figures import FIGURES
+    from tracer.analysis.report.figures import FIGURES
 
     status = 0
     for condition in conditions:
@@ -127,7 +127,7 @@ def screen_size(stream: TextIO | None) -> tuple[int, int]:
 
 
 def show_report(report: "Report", *, full: bool) -> None:
-    from tracer.analysis.views import screen
+    from tracer.views.report import screen
 
     width, height = screen_size(sys.stdout)
     show(

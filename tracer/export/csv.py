@@ -8,7 +8,7 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
-from tracer.export.columns import labels, numbers, wall_clock
+from tracer.records.arrays import labels, numbers, wall_clock
 from tracer.records.base import Record
 from tracer.records.batch import Batch
 from tracer.records.header import Header

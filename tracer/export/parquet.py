@@ -11,7 +11,7 @@ from typing import IO, Any
 
 import attrs
 
-from tracer.export import arrow
+from tracer.records import arrow
 from tracer.records.base import Record
 from tracer.records.batch import Batch
 from tracer.records.header import NO_HEADER, Header

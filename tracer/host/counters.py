@@ -6,7 +6,7 @@
 import os
 
 from tracer.clock import now_ns
-from tracer.host import files
+from tracer.host import procfs
 from tracer.records import ProcessCounters
 
 KFD_PROC = "/sys/class/kfd/kfd/proc"
@@ -61,7 +61,7 @@ class DriverCounters:
         return found
 
     def _all(self) -> list[int]:
-        names = (name.partition("_") for name in files.listing(self._folder))
+        names = (name.partition("_") for name in procfs.listing(self._folder))
         ids = {int(id_) for kind, _, id_ in names if kind in ("vram", "stats") and id_.isdecimal()}
         return sorted(gpu_id for gpu_id in ids if gpu_id < 2**32 - 1)
 
@@ -76,7 +76,7 @@ class DriverCounters:
         probed = (others[start:] + others[:start])[:PROBES]
         # One is read in full, for a process that faults on a GPU where it holds no VRAM.
         whole = others[self._turn % len(others)]
-        holding = [gpu for gpu in probed if files.read_number(f"{self._folder}/vram_{gpu}")]
+        holding = [gpu for gpu in probed if procfs.read_number(f"{self._folder}/vram_{gpu}")]
         return list(dict.fromkeys([*(used or others[:1]), whole, *holding]))
 
     def _read_gpu(self, gpu_id: int) -> _Values:
@@ -85,4 +85,4 @@ class DriverCounters:
             *(f"counters_{gpu_id}/{name}" for name in ("faults", "page_in", "page_out")),
             f"vram_{gpu_id}",
         )
-        return tuple(files.read_number(f"{self._folder}/{name}") for name in names)
+        return tuple(procfs.read_number(f"{self._folder}/{name}") for name in names)

@@ -3,7 +3,7 @@
 import re
 
 from tracer.clock import now_ns
-from tracer.host import files
+from tracer.host import procfs
 from tracer.records import HostActivity
 
 # The counters about pages that move or go away, since that is what stops a GPU's queues.
@@ -27,8 +27,8 @@ class Memory:
         self.has_vmstat, self.has_pressure = bool(self._counters), bool(self._pressure)
 
     def _read(self) -> tuple[dict[bytes, bytes], dict[bytes, bytes]]:
-        vmstat = files.read(f"{self._proc}/vmstat") or b""
-        pressure = files.read_value(f"{self._proc}/pressure/memory") or b""
+        vmstat = procfs.read(f"{self._proc}/vmstat") or b""
+        pressure = procfs.read_value(f"{self._proc}/pressure/memory") or b""
         return dict(_COUNTERS.findall(b"\n" + vmstat)), dict(_PRESSURE.findall(pressure))
 
     def sample(self, *, last: bool = False) -> list[HostActivity]:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from tracer import records
 from tracer.clock import now_ns
-from tracer.host import files
+from tracer.host import procfs
 from tracer.host.lineage import is_descendant
 from tracer.text import decode
 
@@ -36,7 +36,7 @@ class Identity(NamedTuple):
 def identify(pid: int) -> Identity | None:
     """None if there is no such user process. Other failures raise OSError. It never blocks."""
     try:
-        stat = b"".join(files.chunks(f"/proc/{pid}/stat"))
+        stat = b"".join(procfs.chunks(f"/proc/{pid}/stat"))
     except (FileNotFoundError, ProcessLookupError):
         return None
     head, _, tail = stat.rpartition(b") ")
@@ -59,7 +59,7 @@ def is_absent(pid: int) -> bool:
 
 def _status_number(pid: int, key: bytes) -> int | None:
     """The last number on a line of the status file, in which the name's newlines are escaped."""
-    found = re.search(rb"\n%s:[^\n]*\t(\d+)\n" % key, files.read(f"/proc/{pid}/status") or b"")
+    found = re.search(rb"\n%s:[^\n]*\t(\d+)\n" % key, procfs.read(f"/proc/{pid}/status") or b"")
     return int(found[1]) if found else None
 
 
@@ -74,7 +74,7 @@ def namespace_pid(pid: int) -> int | None:
 
 def has_open(pid: int, path: str) -> bool:
     folder = f"/proc/{pid}/fd"
-    for fd in files.listing(folder)[:4096]:
+    for fd in procfs.listing(folder)[:4096]:
         try:
             if os.readlink(f"{folder}/{fd}") == path:
                 return True
@@ -84,7 +84,9 @@ def has_open(pid: int, path: str) -> bool:
 
 
 def has_gpu_children(pid: int) -> bool:
-    others = (int(name) for name in files.listing("/proc") if name.isdecimal() and name != str(pid))
+    others = (
+        int(name) for name in procfs.listing("/proc") if name.isdecimal() and name != str(pid)
+    )
     return any(is_descendant(other, pid) and has_open(other, "/dev/kfd") for other in others)
 
 
@@ -94,7 +96,7 @@ def read_environment(pid: int) -> dict[str, str] | None:
     It is not during an exec, after an exit, for another user, or once setproctitle has written
     over it. This blocks for as long as the process's address space is locked.
     """
-    raw = files.read(f"/proc/{pid}/environ") or b""
+    raw = procfs.read(f"/proc/{pid}/environ") or b""
     entries = [entry.partition(b"=") for entry in raw.split(b"\0")]
     pairs = [(decode(name), value) for name, equals, value in entries if equals]
     if not pairs:
@@ -126,7 +128,7 @@ def rank_in(variables: Mapping[str, str]) -> int | None:
 
 def describe(pid: int, identity: Identity, variables: Mapping[str, str] | None) -> records.Process:
     """Of `variables`, only the GPU runtime's own are kept, and the job's id and rank."""
-    cgroup, container, job = parse_cgroup(decode(files.read(f"/proc/{pid}/cgroup") or b""))
+    cgroup, container, job = parse_cgroup(decode(procfs.read(f"/proc/{pid}/cgroup") or b""))
     given = variables or {}
     kept = sorted(
         (_valid(name), _valid(value))
@@ -155,7 +157,7 @@ def mapping_lines(pid: int) -> Iterator[bytes]:
     """The lines of /proc/PID/maps. It raises OSError, and blocks as `read_environment` does."""
     rest = b""
     # A page at a time, so that neither the process's lock nor our interpreter's is held for long.
-    for chunk in files.chunks(f"/proc/{pid}/maps", files.PAGE):
+    for chunk in procfs.chunks(f"/proc/{pid}/maps", procfs.PAGE):
         *lines, rest = (rest + chunk).split(b"\n")
         yield from lines
 

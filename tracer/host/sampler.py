@@ -11,7 +11,7 @@ from tracer.host.kernel_log import LogReader
 from tracer.host.memory import Memory
 from tracer.host.outlet import Outlet
 from tracer.host.pace import Budget, Pace
-from tracer.host.roster import MAX_PROCESSES, Roster
+from tracer.host.process_table import MAX_PROCESSES, Roster
 from tracer.host.settings import read_settings
 from tracer.host.wall_clock import WallClock
 from tracer.records import HostSettings, Record

@@ -2,7 +2,7 @@
 
 import re
 
-from tracer.host import files
+from tracer.host import procfs
 
 _SYSCTLS = (
     *("kernel.numa_balancing", "vm.compact_unevictable_allowed", "vm.compaction_proactiveness"),
@@ -33,6 +33,6 @@ def read_settings(root: str = "") -> dict[str, str]:
     """Those that this machine has and lets us read."""
     found = {}
     for name, path in _PATHS.items():
-        if (text := files.read_text(root + path)) is not None:
+        if (text := procfs.read_text(root + path)) is not None:
             found[name] = chosen[1] if (chosen := _CHOSEN.search(text)) else text
     return found

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from itertools import islice
 
 from tracer.clock import now_ns
-from tracer.host import files, processes
+from tracer.host import processes, procfs
 from tracer.perf.decoder import Fork
 from tracer.records import Record, TaskName
 from tracer.text import decode
@@ -15,13 +15,13 @@ MAX_EXISTING = 200_000
 
 
 def _name(pid: int, tid: int) -> str | None:
-    raw = files.read_value(f"/proc/{pid}/task/{tid}/comm")
+    raw = procfs.read_value(f"/proc/{pid}/task/{tid}/comm")
     return None if raw is None else decode(raw.removesuffix(b"\n"))
 
 
 def _describe(pid: int) -> Iterator[Record]:
     time_ns = now_ns()
-    for tid in map(int, files.listing(f"/proc/{pid}/task")):
+    for tid in map(int, procfs.listing(f"/proc/{pid}/task")):
         if (name := _name(pid, tid)) is not None:
             yield TaskName(time_ns=time_ns, pid=pid, tid=tid, name=name, cause="existing")
     with contextlib.suppress(OSError):  # it has exited, or is another user's
@@ -31,7 +31,7 @@ def _describe(pid: int) -> Iterator[Record]:
 
 def existing(pid: int | None) -> list[Record]:
     """At most MAX_EXISTING names and mappings, of one process or all. It waits for their locks."""
-    pids = [pid] if pid else [int(name) for name in files.listing("/proc") if name.isdecimal()]
+    pids = [pid] if pid else [int(name) for name in procfs.listing("/proc") if name.isdecimal()]
     return list(islice((record for each in pids for record in _describe(each)), MAX_EXISTING))
 
 

@@ -8,7 +8,8 @@ import attrs
 import msgpack
 
 from tracer.errors import OutputError
-from tracer.recording import columns, compression, frames, headers
+from tracer.recording import compression, frames, headers
+from tracer.recording import tables as columns
 from tracer.records import Lost
 from tracer.records.batch import Batch
 from tracer.records.header import Header

@@ -6,7 +6,7 @@ from typing import Any
 
 import attrs
 
-from tracer.recording.columns import Malformed, expect, free_form
+from tracer.recording.tables import Malformed, expect, free_form
 from tracer.records.header import Gpu, Header
 
 FORMAT = (1, 0)  # a reader refuses only a greater first number

@@ -3,10 +3,10 @@
 from collections.abc import Iterable, Iterator
 
 from tracer.errors import InputError
-from tracer.kfd.log import Log
-from tracer.recording.columns import Malformed
+from tracer.logs.driver_lines import Log
 from tracer.recording.compression import BZIP2, MAGICS, ZSTD, Inflater
 from tracer.recording.frames import MAGIC, Scanner
+from tracer.recording.tables import Malformed
 from tracer.recording.traces import Traces
 from tracer.records.batch import Batch
 from tracer.records.header import End, Header

@@ -150,13 +150,13 @@ class Recording:
 
     def to_numpy(self, kind: type[Record] | str) -> "dict[str, NDArray[Any]]":
         """One kind's fields as arrays. Those that may be None are masked."""
-        from tracer.export.columns import to_numpy
+        from tracer.records.arrays import to_numpy
 
         return to_numpy(self.batches(), kind)
 
     def to_arrow(self, kind: type[Record] | str) -> "pyarrow.Table":
         """One kind as an Arrow table. This needs the `parquet` extra."""
-        from tracer.export.columns import to_arrow
+        from tracer.records.arrays import to_arrow
 
         return to_arrow(self.batches(), kind)
 

@@ -8,8 +8,9 @@ import attrs
 import msgpack
 
 from tracer.errors import InputError
-from tracer.recording import columns, headers
-from tracer.recording.columns import Malformed, expect
+from tracer.recording import headers
+from tracer.recording import tables as columns
+from tracer.recording.tables import Malformed, expect
 from tracer.records import Lost
 from tracer.records.batch import Batch
 from tracer.records.header import End, Header

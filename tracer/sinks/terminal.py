@@ -16,13 +16,13 @@ import trio
 from tracer import records as r
 from tracer.errors import OutputError, remedy
 from tracer.export import jsonl
-from tracer.export.tail import Formatter, Line, Merger
 from tracer.recording.output import write_all
 from tracer.records.batch import Batch
 from tracer.records.filters import Filter
 from tracer.records.header import Header
 from tracer.records.schema import KINDS, fields
 from tracer.trace.channels import Batches
+from tracer.views.tail.lines import Formatter, Line, Merger
 
 # Left out for people unless asked for: spans say it better, or it is context and not news.
 _QUIET = {

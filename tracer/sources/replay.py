@@ -12,7 +12,7 @@ from tracer.recording.parser import Parser
 from tracer.recording.reader import cannot_read, continues, display_name, find_files
 from tracer.recording.traces import Traces
 from tracer.records.batch import Batch
-from tracer.sources.inlets import FileInlet, Inlet, PumpInlet, open_inlet
+from tracer.sources.readers import FileInlet, Inlet, PumpInlet, open_inlet
 from tracer.trace.feed import Feed
 
 FOLLOW_SECONDS = 0.02

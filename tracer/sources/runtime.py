@@ -17,7 +17,7 @@ from tracer.runtime import profile as profiles
 from tracer.runtime.link import Door
 from tracer.runtime.profile import Profile
 from tracer.runtime.registry import CodeObjects
-from tracer.sources.ranks import Ranks
+from tracer.sources.shim_processes import Ranks
 from tracer.trace.feed import LOGGER, Feed
 
 LIST_SECONDS = 0.1

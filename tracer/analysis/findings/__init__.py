@@ -1,0 +1,1 @@
+"""The rules that turn totals into findings, each with its evidence and advice."""

@@ -1,0 +1,1 @@
+"""Naming addresses: the mapping that holds one, and its function and source line."""

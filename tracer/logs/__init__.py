@@ -1,0 +1,1 @@
+"""Readers of text that other programs wrote."""

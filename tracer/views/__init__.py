@@ -1,0 +1,1 @@
+"""What people read: the lines of `tail`, the table of `top`, and the report."""

@@ -1,0 +1,1 @@
+"""The line that `kfd-tracer tail` prints for each record."""

@@ -1,0 +1,1 @@
+"""The live table that `kfd-tracer top` shows."""
