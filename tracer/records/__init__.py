@@ -1,6 +1,7 @@
 """The typed records of a trace. Each is a frozen attrs class; see docs/records.md."""
 
 from tracer.records.base import Record
+from tracer.records.causes import StallCause
 from tracer.records.host import (
     HostActivity,
     HostSettings,
@@ -29,19 +30,23 @@ from tracer.records.kfd import (
     Unmap,
     VmFault,
 )
+from tracer.records.marks import Mark
 from tracer.records.perf import Counter, Sample, TaskName
 from tracer.records.runtime import (
+    Allocation,
     ApiCall,
     CodeObjectLoad,
     CodeObjectUnload,
     Copy,
     DispatchCounters,
+    Free,
     Kernel,
     KernelSymbol,
 )
 from tracer.records.stream import Lost, Notice, Unknown
 
 __all__ = [
+    "Allocation",
     "ApiCall",
     "CodeObjectLoad",
     "CodeObjectUnload",
@@ -51,6 +56,7 @@ __all__ = [
     "Dropped",
     "FaultEnd",
     "FaultStart",
+    "Free",
     "HostActivity",
     "HostSettings",
     "Kernel",
@@ -58,6 +64,7 @@ __all__ = [
     "KernelSymbol",
     "Lost",
     "Mapping",
+    "Mark",
     "MigrateEnd",
     "MigrateStart",
     "Migration",
@@ -75,6 +82,7 @@ __all__ = [
     "ResetStart",
     "Sample",
     "Stall",
+    "StallCause",
     "TaskName",
     "Throttle",
     "Unknown",

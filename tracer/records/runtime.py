@@ -1,5 +1,7 @@
 """What the ROCm runtime did inside the job."""
 
+from typing import Annotated
+
 import attrs
 
 from tracer.records.base import I32, U32, U64, Outcome, Record
@@ -107,7 +109,36 @@ class KernelSymbol(Record):
     size_bytes: U64 | None = None
 
 
+@attrs.frozen(kw_only=True)
+class Allocation(Record):
+    """The job allocated or registered memory that a GPU can use.
+
+    `stack` has the addresses of the calling code, beginning with the innermost frame.
+    """
+
+    kind = "allocation"
+    pid: I32
+    tid: I32
+    address: U64
+    size_bytes: U64
+    memory: Annotated[str, ("device", "managed", "host", "registered")]
+    gpu_id: U32 | None = None
+    stack: tuple[int, ...] = ()
+
+
+@attrs.frozen(kw_only=True)
+class Free(Record):
+    """The job freed or unregistered the `Allocation` that begins at `address`."""
+
+    kind = "free"
+    pid: I32
+    tid: I32
+    address: U64
+    stack: tuple[int, ...] = ()
+
+
 KINDS: tuple[type[Record], ...] = (
     *(ApiCall, Copy, Kernel, DispatchCounters),
     *(CodeObjectLoad, CodeObjectUnload, KernelSymbol),
+    *(Allocation, Free),
 )

@@ -7,10 +7,18 @@ from typing import Any, Literal
 
 import attrs
 
-from tracer.records import host, kfd, perf, runtime, stream
+from tracer.records import causes, host, kfd, marks, perf, runtime, stream
 from tracer.records.base import Record
 
-KINDS = (*kfd.KINDS, *stream.KINDS, *perf.KINDS, *host.KINDS, *runtime.KINDS)
+KINDS = (
+    *kfd.KINDS,
+    *stream.KINDS,
+    *perf.KINDS,
+    *host.KINDS,
+    *runtime.KINDS,
+    *causes.KINDS,
+    *marks.KINDS,
+)
 BY_NAME = {kind.kind: kind for kind in KINDS}
 # A kind's byte in `Batch.order`. It never leaves the process, so the list may change.
 CODES = {kind: code for code, kind in enumerate(KINDS)}

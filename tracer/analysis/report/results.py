@@ -22,6 +22,55 @@ class Finding:
     processes: tuple[dict[str, Any], ...] = ()
     cost_ns: int | None = None
     kernel_log: tuple[str, ...] = ()
+    proven: bool = False
+
+
+@attrs.frozen(kw_only=True)
+class Incident:
+    """A fault, a hang, a reset or the like. A burst of them is one incident with a `count`.
+
+    `description` says in a sentence what happened, and `lines` are the log's lines about it.
+    `suspect` is "job", "driver", "hardware" or "host". `address`, `access` and `client` are
+    those of a fault.
+    """
+
+    id: str
+    host: str | None
+    time_ns: int | None
+    unix_ns: int | None
+    description: str
+    pci_address: str | None = None
+    pid: int | None = None
+    name: str | None = None
+    count: int = 1
+    suspect: str | None = None
+    recovered: bool | None = None
+    address: int | None = None
+    access: str | None = None
+    client: str | None = None
+    lines: tuple[str, ...] = ()
+
+
+@attrs.frozen(kw_only=True)
+class Versions:
+    """The software of one host. `firmware` has a version for each of MES, MEC, SDMA and SMU."""
+
+    kernel: str | None = None
+    driver: str | None = None
+    firmware: dict[str, str] = attrs.field(factory=dict)
+    runtime: str | None = None
+    tracer: str | None = None
+
+
+@attrs.frozen(kw_only=True)
+class Group:
+    """The totals of one job, host, cause or day. `stalled_ns` is the sum over its processes."""
+
+    key: str | None
+    stalled_ns: int | None
+    stalls: int | None
+    resets: int | None
+    vm_faults: int | None
 
 
 @attrs.frozen(kw_only=True)
@@ -102,6 +151,58 @@ class KernelCalls(Calls):
 
 
 @attrs.frozen(kw_only=True)
+class Site:
+    """A place in the code, and how often it was sampled. `object` is the file that is mapped."""
+
+    count: int
+    ip: int
+    object: str | None
+    function: str | None
+    file: str | None
+    line: int | None
+
+
+@attrs.frozen(kw_only=True)
+class CauseTotal:
+    """The stalls of one process that the kernel traced to one cause and culprit.
+
+    `sites` are the places in the culprit's code that made the call, the most frequent first.
+    """
+
+    cause: str
+    culprit_pid: int | None
+    culprit_name: str | None
+    stalls: int
+    stalled_ns: int
+    sites: tuple[Site, ...] = ()
+
+
+@attrs.frozen(kw_only=True)
+class MarkReport:
+    """One step, request or range, and how long its process was stopped during it.
+
+    `usual_ns` is the median duration of the process's marks of that name.
+    """
+
+    name: str
+    values: dict[str, Any]
+    time_ns: int
+    duration_ns: int | None
+    stalled_ns: int | None
+    usual_ns: int | None = None
+
+
+@attrs.frozen(kw_only=True)
+class RangeAllocation:
+    """The allocation that holds a hot range. `sites` are the code that made it."""
+
+    address: int
+    size_bytes: int
+    memory: str
+    sites: tuple[Site, ...]
+
+
+@attrs.frozen(kw_only=True)
 class ProcessReport:
     """One process. `stalls` includes the `unmeasured_stalls`, whose end was lost."""
 
@@ -129,18 +230,9 @@ class ProcessReport:
     kernels: tuple[KernelCalls, ...]
     api_calls: tuple[Calls, ...]
     copies: tuple[Transfers, ...]
-
-
-@attrs.frozen(kw_only=True)
-class Site:
-    """A place in the code, and how often it was sampled. `object` is the file that is mapped."""
-
-    count: int
-    ip: int
-    object: str | None
-    function: str | None
-    file: str | None
-    line: int | None
+    namespace_pid: int | None = None
+    causes: tuple[CauseTotal, ...] = ()
+    marks: tuple[MarkReport, ...] = ()
 
 
 @attrs.frozen(kw_only=True)
@@ -165,6 +257,8 @@ class HotRange:
     returned_by: dict[str, int]
     mapping: str | None
     pulled_back_by: tuple[Site, ...]
+    allocation: RangeAllocation | None = None
+    kernels: tuple[str, ...] = ()
 
 
 @attrs.frozen(kw_only=True)
@@ -203,6 +297,7 @@ class HostReport:
     host_activity: dict[str, int] | None
     counters: tuple[CounterTotal, ...]
     samples: tuple[SampleTotal, ...]
+    versions: Versions = attrs.field(factory=Versions)
 
 
 @attrs.frozen(kw_only=True)
@@ -234,6 +329,8 @@ class Report:
     hosts: tuple[HostReport, ...]
     processes: tuple[ProcessReport, ...]
     ranges: tuple[HotRange, ...]
+    incidents: tuple[Incident, ...] = ()
+    groups: tuple[Group, ...] = ()
 
     def to_dict(self) -> dict[str, Any]:
         """What `report --json` prints."""
