@@ -7,7 +7,7 @@ import sys
 from support import ROOT
 
 FLOORS = [
-    "records errors text clock lazy version files",
+    "records errors text clock lazy version files redaction",
     "kfd perf host runtime logs",
     "recording trace fleet",
     "analysis",
