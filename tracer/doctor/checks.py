@@ -1,146 +1,64 @@
-"""The checks of who we are and what is installed, and what all of the checks come to."""
+"""The list of `doctor`'s checks, and what they come to.
 
-import contextlib
-import importlib.util
+To add a check, write a function that takes no argument, changes nothing and returns a `Check`.
+Then name it in `_checks`, at the place where it should be printed.
+"""
+
 import os
+from collections.abc import Iterator
 
-from tracer.doctor import driver
+from tracer.doctor import driver, host
 from tracer.doctor.findings import Check, Examination
-from tracer.host import counters, privileges
-from tracer.host.kernel_log import LogReader
 from tracer.host.memory import Memory
 from tracer.host.settings import read_settings
-from tracer.kfd import native, topology
+from tracer.kfd import topology
 from tracer.perf.access import check_access
-from tracer.runtime.buffer import SHIM
-
-_EXTRAS = {
-    "nats": "nats",
-    "parquet": "pyarrow",
-    "perfetto": "perfetto",
-    "prometheus": "prometheus_client",
-    "symbols": "elftools",
-}
-_REBUILD = "install gcc and Python's headers, then install kfd-tracer again"
 
 
-def _capability() -> Check:
-    if privileges.sees_all_events():
-        return Check("capability", "ok", "CAP_SYS_ADMIN lets the driver show every process")
-    detail = "without CAP_SYS_ADMIN the driver shows only the events of a launched command"
-    step = "run with sudo"
-    if not privileges.in_first_namespace("user"):
-        detail += ", and root in a user namespace does not count"
-        step = "run as root on the host"
-    elif os.geteuid() == 0:
-        step = "start the container with --cap-add SYS_ADMIN"
-    remedy = f"launch the job with kfd-tracer record -- COMMAND, or {step}"
-    return Check("capability", "gap", detail, remedy)
+class _Machine:
+    """What several checks need to know, read only once."""
+
+    def __init__(self) -> None:
+        self.topology = topology.scan()
+        self.gpus = self.topology.gpus
+        self.device = driver.try_device(self.gpus)
+        self.memory = Memory()
+        self.perf_refusals = check_access()
 
 
-def _container() -> Check:
-    if privileges.in_first_namespace("pid"):
-        return Check("container", "ok", "pids here are the host's, as the driver's are")
-    detail = "this container has pids of its own, so running GPU processes cannot be named"
-    remedy = "start it with --pid=host (hostPID: true in Kubernetes), or launch the job from here"
-    return Check("container", "gap", detail, remedy)
-
-
-def _counters(has_driver: bool) -> Check:
-    if counters.gpu_processes() is not None:
-        return Check("counters", "ok", "the driver's per-process counters can be read")
-    remedy = "mount the host's /sys, or move to Linux 6.1 or later"
-    detail = f"{counters.KFD_PROC} cannot be read"
-    if not has_driver:
-        return Check("counters", "note", "there are none without the driver")
-    return Check("counters", "gap", detail, remedy)
-
-
-def _memory(memory: Memory) -> Check:
-    if not memory.has_vmstat:
-        remedy = "mount /proc without subset=pid (systemd's ProcSubset)"
-        return Check("memory", "gap", "/proc/vmstat cannot be read", remedy)
-    if not memory.has_pressure:
-        detail = "vmstat can be read, but this kernel does not measure memory pressure"
-        return Check("memory", "gap", detail, "boot with psi=1")
-    return Check("memory", "ok", "vmstat and memory pressure can be read")
-
-
-def _kernel_log() -> Check:
-    with contextlib.closing(LogReader()) as log:
-        if log.problem is None:
-            return Check("kernel_log", "ok", "/dev/kmsg can be read")
-        remedy = (
-            "run with sudo or set kernel.dmesg_restrict=0; "
-            "in a container, add --device /dev/kmsg --cap-add SYSLOG"
-        )
-        return Check("kernel_log", "gap", f"cannot read /dev/kmsg: {log.problem}", remedy)
-
-
-def _perf(access: dict[str, str | None]) -> Check:
-    reaches = {
-        "user": "nothing can be counted",
-        "kernel": "your own processes can be counted, in user mode only",
-        "machine": "your own processes can be counted, but not the machine or a GPU",
-    }
-    for reach, what in reaches.items():
-        if refusal := access[reach]:
-            cause, _, remedy = refusal.partition("; ")
-            return Check("perf", "gap", f"{what}: {cause}", remedy or "see kfd-tracer list")
-    return Check("perf", "ok", "any process and the whole machine can be counted")
-
-
-def _native() -> Check:
-    if native.MODULE:
-        return Check("native", "ok", "the C decoder, pairer and --realtime reader are built")
-    detail = "the C decoder is missing, so storms lose more, and --realtime has no thread"
-    if os.environ.get("KFD_TRACER_NO_NATIVE") == "1":
-        return Check("native", "gap", detail, "unset KFD_TRACER_NO_NATIVE")
-    return Check("native", "gap", detail, _REBUILD)
-
-
-def _shim() -> Check:
-    if os.path.exists(SHIM):
-        return Check("shim", "ok", "the C library for --runtime and --children is built")
-    return Check("shim", "gap", "the C library for --runtime and --children is missing", _REBUILD)
-
-
-def _extras() -> Check:
-    missing = [extra for extra, module in _EXTRAS.items() if not importlib.util.find_spec(module)]
-    if not missing:
-        return Check("extras", "ok", "all optional packages are installed")
-    remedy = f"if you need them, run pip install '.[{','.join(missing)}]' in the source folder"
-    return Check("extras", "note", f"not installed: {', '.join(missing)}", remedy)
+def _checks(machine: _Machine) -> Iterator[Check]:
+    yield machine.device.check
+    yield driver.check_gpus(machine.topology)
+    yield driver.check_version(machine.device.version)
+    yield host.check_capability()
+    yield host.check_container()
+    yield host.check_counters(os.path.exists(driver.SYSFS_CLASS))
+    yield driver.check_xnack(machine.gpus, read_settings().get("amdgpu.noretry"), os.environ)
+    yield driver.check_apu(machine.gpus)
+    yield host.check_memory(machine.memory)
+    yield host.check_kernel_log()
+    yield host.check_perf(machine.perf_refusals)
+    yield host.check_native()
+    yield host.check_shim()
+    yield host.check_extras()
 
 
 def examine() -> Examination:
-    found, memory = topology.scan(), Memory()
-    device, version, has_events = driver.try_device(found.gpus)
-    access = check_access()
-    checks = [
-        device,
-        driver.check_gpus(found),
-        driver.check_version(version),
-        capability := _capability(),
-        _container(),
-        per_process := _counters(os.path.exists("/sys/class/kfd")),
-        driver.check_xnack(found.gpus, read_settings().get("amdgpu.noretry"), os.environ),
-        driver.check_apu(found.gpus),
-        _memory(memory),
-        log := _kernel_log(),
-        _perf(access),
-        _native(),
-        shim := _shim(),
-        _extras(),
-    ]
-    has_events = has_events and version is not None and version >= driver.ALL_EVENTS
+    """Run every check on this machine. Nothing is changed."""
+    machine = _Machine()
+    checks = list(_checks(machine))
+    passed = {check.id for check in checks if check.status == "ok"}
+    version = machine.device.version
+    has_events = (
+        machine.device.gives_events and version is not None and version >= driver.ALL_EVENTS
+    )
     can_see = {
         "launched_events": has_events,
-        "all_events": has_events and capability.status == "ok",
-        "process_counters": per_process.status == "ok",
-        "host_activity": memory.has_vmstat,
-        "kernel_log": log.status == "ok",
-        "perf": access["user"] is None,
-        "runtime": shim.status == "ok" and version is not None and bool(found.gpus),
+        "all_events": has_events and "capability" in passed,
+        "process_counters": "counters" in passed,
+        "host_activity": machine.memory.has_vmstat,
+        "kernel_log": "kernel_log" in passed,
+        "perf": machine.perf_refusals["user"] is None,
+        "runtime": "shim" in passed and version is not None and bool(machine.gpus),
     }
     return Examination(can_see, checks)

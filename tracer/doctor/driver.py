@@ -3,6 +3,7 @@
 import collections
 import os
 from collections.abc import Iterable, Mapping
+from typing import NamedTuple
 
 from tracer.doctor.findings import Check
 from tracer.host import chips
@@ -11,6 +12,7 @@ from tracer.kfd.topology import Topology
 from tracer.records.header import Gpu
 from tracer.text import plural
 
+SYSFS_CLASS = "/sys/class/kfd"
 Version = tuple[int, int]
 FIRST_EVENTS, ALL_EVENTS, LARGE_QUEUES = (1, 3), (1, 10), (1, 18)
 _NEWER = "move to Linux {} or later, or to AMD's own amdgpu-dkms package"
@@ -21,26 +23,35 @@ def _models(gpus: Iterable[Gpu]) -> str:
     return ", ".join(f"{number} of {model}" for model, number in models.items())
 
 
-def try_device(gpus: list[Gpu]) -> tuple[Check, Version | None, bool]:
-    """The check, the driver's version, and whether it gave us a stream of events."""
-    if not os.path.exists(device.PATH) and not os.path.exists("/sys/class/kfd"):
+class Device(NamedTuple):
+    """What came of opening the driver's device. `version` is None if it did not open."""
+
+    check: Check
+    version: Version | None = None
+    gives_events: bool = False
+
+
+def try_device(gpus: list[Gpu]) -> Device:
+    """Open the device and ask for the first GPU's events, as a trace would."""
+    if not os.path.exists(device.PATH) and not os.path.exists(SYSFS_CLASS):
         detail = f"there is no {device.PATH}, and the amdgpu driver is not loaded"
         remedy = "with an AMD GPU, run sudo modprobe amdgpu; without one, try kfd-tracer demo"
-        return Check("device", "gap", detail, remedy), None, False
+        return Device(Check("device", "gap", detail, remedy))
     version = None
     try:
         with device.opened() as kfd:
             version = device.version(kfd)
             if not gpus or version < FIRST_EVENTS:
-                return Check("device", "ok", f"{device.PATH} opens"), version, False
+                return Device(Check("device", "ok", f"{device.PATH} opens"), version)
             os.close(device.open_events(kfd, gpus[0].gpu_id))
     except OSError as error:
         detail, _, remedy = device.refusal(error).partition("; ")
         if version:
             detail = f"{device.PATH} opens, but gives no events: {error.strerror}"
             remedy = "check that this job may use the GPU's node in /dev/dri, and see dmesg"
-        return Check("device", "gap", detail, remedy), version, False
-    return Check("device", "ok", f"{device.PATH} opens and gives events"), version, True
+        return Device(Check("device", "gap", detail, remedy), version)
+    check = Check("device", "ok", f"{device.PATH} opens and gives events")
+    return Device(check, version, gives_events=True)
 
 
 def check_gpus(topology: Topology) -> Check:
