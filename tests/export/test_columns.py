@@ -10,6 +10,7 @@ from support import exports as made
 from support.exports import GPU, START, UNIX
 from support.recordings import write_batches
 from tracer import records
+from tracer.records import arrays
 from tracer.records.arrays import to_arrow, to_numpy
 from tracer.records.schema import KINDS
 
@@ -82,3 +83,18 @@ def test_a_wrong_kind_is_the_callers_mistake(recording):
         recording.to_numpy("stalls")
     with pytest.raises(TypeError):
         recording.to_arrow(int)
+
+
+def test_columns_are_read_in_place_and_rows_are_taken_in_order():
+    found = [*made.migration(0, 10, error=None), *made.stall(3, 4), *made.migration(20, 30, to=0)]
+    batch = tracer.Batch(found)
+    ends = batch.tables[records.MigrateEnd]
+    assert arrays.raw(ends, "time_ns").tolist() == [START + 10, START + 30]
+    assert arrays.missing(ends, "error").tolist() == [True, False]
+    assert arrays.equals(ends, "trigger", "pagefault_cpu").tolist() == [False, True]
+    assert arrays.places(batch, records.MigrateEnd).tolist() == [1, 5]
+    masks = {records.MigrateEnd: np.array([False, True]), records.QueueEvict: np.array([True])}
+    assert list(arrays.take(batch, masks)) == [found[2], found[5]]
+    every = tracer.Batch(made.every_kind() + made.every_kind(bare=True))
+    second = dict.fromkeys(every.tables, np.array([False, True]))
+    assert list(arrays.take(every, second)) == made.every_kind(bare=True)

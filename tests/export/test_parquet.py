@@ -119,8 +119,8 @@ def test_every_field_of_every_kind_comes_back(sql, tmp_path):
             assert row.pop("unix_ns") == header.unix_ns(record.time_ns)
             time = row.pop("time")
             assert time is None or time.isoformat() == "2026-02-25T06:13:20.001000+00:00"
-            if row.get("fields"):
-                row["fields"] = json.loads(row["fields"])
+            for free_form in row.keys() & {"fields", "values"}:
+                row[free_form] = json.loads(row[free_form] or "null")
             row = {name: tuple(v) if isinstance(v, list) else v for name, v in row.items()}
             assert row == made.as_dict(record)
     everything = "read_parquet('history/**/*.parquet', union_by_name = true)"
