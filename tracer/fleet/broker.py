@@ -8,6 +8,7 @@ import urllib.parse
 from typing import Any, NamedTuple
 
 from tracer.errors import UnavailableError, remedy
+from tracer.fleet import is_broker_url
 
 DEFAULT_PORT = 4222
 DEFAULT_STREAM = "kfd-tracer"
@@ -56,10 +57,10 @@ class Broker:
         certificate: PathName | None = None,
         key: PathName | None = None,
     ) -> None:
+        if not is_broker_url(url):
+            raise ValueError(f"the broker's URL does not start with nats:// or tls://: {_FORM}")
         scheme, _, rest = url.strip().partition("://")
         self._scheme = scheme.lower()
-        if self._scheme not in ("nats", "tls"):
-            raise ValueError(f"the broker's URL does not start with nats:// or tls://: {_FORM}")
         if "://" in rest.rpartition("@")[0]:
             raise ValueError("give the login once: nats://USER:PASSWORD@HOST,HOST")
         # Not urlsplit, which would take the part of a password before a slash for the port.
