@@ -26,10 +26,10 @@ class ApiCall(_Activity):
 
 @attrs.frozen(kw_only=True)
 class Copy(_Activity):
-    """A copy between memories. GPU 0 is system memory."""
+    """A copy between memories. GPU 0 is system memory; None is not known."""
 
     kind = "copy"
-    size_bytes: U64
+    size_bytes: U64 | None
     src_gpu_id: U32 | None
     dst_gpu_id: U32 | None
 
