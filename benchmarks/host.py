@@ -54,7 +54,7 @@ async def share_of_core(path, pids, settle, seconds):
 
     async def events(feed):
         while pids:
-            feed.shared["host"].saw(pids)
+            feed.peers.host.saw(pids)
             await trio.sleep(0.05)
 
     chosen, outputs = [sources.Host(), events], [sinks.File(path, force=True)]

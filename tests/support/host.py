@@ -83,7 +83,7 @@ class Seen:
             self._arrival = trio.Event()
 
     def saw(self, *pids):
-        self.feed.shared["host"].saw(pids)
+        self.feed.peers.host.saw(pids)
 
     def of(self, kind, **fields):
         return [

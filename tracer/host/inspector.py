@@ -40,6 +40,7 @@ class Inspector:
         now, before = now_ns(), watched.pace.gap
         watched.pace.hurry(0.0 if now - watched.event_ns > QUIET_NS else STORM_GAP)
         watched.event_ns, watched.wants_mappings = now, True
+        watched.records_mappings = True
         if watched.pace.gap < before or not watched.inspections:
             self._wake.set()
 

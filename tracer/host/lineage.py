@@ -5,6 +5,8 @@ import os
 import socket
 import struct
 
+from tracer.host import procfs
+
 MAX_KNOWN = 1 << 17
 _MAX_GENERATIONS = 4096
 _NETLINK_CONNECTOR, _SO_RCVBUFFORCE = 11, 33
@@ -50,30 +52,26 @@ def _tree(root: int) -> list[int]:
     return tasks
 
 
-def _stat(pid: int | str) -> tuple[bytes, int, int, int] | None:
-    """A process's state, parent, process group and start."""
-    try:
-        with open(f"/proc/{pid}/stat", "rb") as stat:
-            fields = stat.read().rpartition(b") ")[2].split()
-        return fields[0], int(fields[1]), int(fields[2]), int(fields[19])
-    except (OSError, IndexError, ValueError):
-        return None
-
-
 def orphans() -> set[int]:
-    """Live processes of our group that started after us and have outlived their parent."""
-    if (own := _stat("self")) is None:
-        return set()
-    _, parent, group, start = own
+    """Find the live processes of our group that started after us and outlived their parent."""
     found = set()
-    for pid in map(int, filter(str.isdecimal, os.listdir("/proc"))):
-        with contextlib.suppress(OSError):
-            if os.getpgid(pid) == group and pid != os.getpid() and (facts := _stat(pid)):
-                adopted = facts[1] not in (parent, 0) and os.getpgid(facts[1]) != group
-                is_younger = (facts[3], pid) > (start, os.getpid())  # a start is in whole ticks
-                if adopted and facts[0] != b"Z" and is_younger:
-                    found.add(pid)
+    for name in procfs.listing("/proc"):
+        with contextlib.suppress(OSError):  # it has just exited
+            if name.isdecimal() and _is_our_orphan(int(name)):
+                found.add(int(name))
     return found
+
+
+def _is_our_orphan(pid: int) -> bool:
+    if pid == os.getpid() or os.getpgid(pid) != os.getpgrp():
+        return False
+    ours, theirs = procfs.read_stat(os.getpid()), procfs.read_stat(pid)
+    if ours is None or theirs is None or not theirs.is_alive:
+        return False
+    # A start is in whole clock ticks, so the pid breaks a tie.
+    is_younger = (theirs.start_ns, pid) > (ours.start_ns, os.getpid())
+    is_adopted = theirs.parent not in (ours.parent, 0) and os.getpgid(theirs.parent) != ours.group
+    return is_younger and is_adopted
 
 
 def _listen() -> socket.socket | None:

@@ -69,7 +69,7 @@ class Roster:
 
     def _attach(self, watched: Watched | None, sysfs: int) -> None:
         if watched and watched.gone_ns is None and not watched.counters:
-            watched.sysfs = sysfs
+            watched.sysfs, watched.records_mappings = sysfs, True
             watched.counters = DriverCounters(f"{counters.KFD_PROC}/{sysfs}")
 
     def resolve(self, number: int) -> tuple[Watched | None, list[Record]]:
@@ -95,6 +95,16 @@ class Roster:
             return watched, []
         name = procfs.read_text(f"/proc/{number}/comm") or ""
         return watched, [TaskName(time_ns=now_ns(), pid=watched.pid, tid=number, name=name)]
+
+    def add_bystander(self, pid: int, *, mappings: bool) -> None:
+        """Watch a process that another source has named, such as the culprit of a stall."""
+        watched = self._by_local.get(pid)
+        if watched is None or not self._lives(watched):
+            watched = self._add_local(pid)
+            if watched is None:
+                return
+            watched.records_mappings = False
+        watched.records_mappings |= mappings
 
     def _vanished(self, number: int) -> list[Record]:
         """A process can stall on its way out and be gone before we look. It is not stuck."""

@@ -23,8 +23,6 @@ _CONTAINER = re.compile(
     r"(?<![0-9a-f])([0-9a-f]{12})[0-9a-f]{52}(?![0-9a-f])|lxc\.payload\.([^/]+)"
 )
 _SLURM_JOB = re.compile(r"slurm[^\n]*/job_(\d+)")
-_TICK_NS = 10**9 // os.sysconf("SC_CLK_TCK")
-_KERNEL_THREAD = 0x00200000
 
 
 class Identity(NamedTuple):
@@ -35,17 +33,10 @@ class Identity(NamedTuple):
 
 def identify(pid: int) -> Identity | None:
     """None if there is no such user process. Other failures raise OSError. It never blocks."""
-    try:
-        stat = b"".join(procfs.chunks(f"/proc/{pid}/stat"))
-    except (FileNotFoundError, ProcessLookupError):
+    stat = procfs.read_stat(pid)
+    if stat is None or stat.is_kernel_thread:
         return None
-    head, _, tail = stat.rpartition(b") ")
-    fields = tail.split()
-    if len(fields) < 20 or int(fields[6]) & _KERNEL_THREAD:
-        return None
-    # A main thread that has ended is a zombie for as long as the other threads run.
-    alive = fields[0] not in b"ZX" or int(fields[17]) > 1
-    return Identity(decode(head.partition(b"(")[2]), int(fields[19]) * _TICK_NS, alive)
+    return Identity(stat.name, stat.start_ns, stat.is_alive)
 
 
 def is_absent(pid: int) -> bool:

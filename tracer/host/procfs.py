@@ -2,10 +2,15 @@
 
 import os
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from tracer.text import decode
 
 PAGE = 4096
+_TICK_NS = 10**9 // os.sysconf("SC_CLK_TCK")
+_PF_KTHREAD = 0x00200000
+# Positions in /proc/PID/stat, counted from the field after the name.
+_STATE, _PARENT, _GROUP, _SESSION, _FLAGS, _THREADS, _START = 0, 1, 2, 3, 6, 17, 19
 
 
 def chunks(path: str, size: int = 16 * PAGE) -> Iterator[bytes]:
@@ -54,3 +59,65 @@ def listing(path: str) -> list[str]:
         return os.listdir(path)
     except OSError:
         return []
+
+
+class Stat(NamedTuple):
+    """What /proc/PID/stat says. `start_ns` is on CLOCK_BOOTTIME, to a clock tick."""
+
+    name: str
+    state: str
+    parent: int
+    group: int
+    session: int
+    threads: int
+    start_ns: int
+    is_kernel_thread: bool
+
+    @property
+    def is_alive(self) -> bool:
+        """Whether any thread runs. A main thread that ends first is a zombie until the rest do."""
+        return self.state not in ("Z", "X") or self.threads > 1
+
+
+def parse_stat(text: bytes) -> Stat | None:
+    """Parse the contents of /proc/PID/stat. Return None if they are cut short or garbled."""
+    # The name is not escaped, and may itself hold ") ". No later field can.
+    head, _, tail = text.rpartition(b") ")
+    fields = tail.split()
+    try:
+        return Stat(
+            name=decode(head.partition(b"(")[2]),
+            state=decode(fields[_STATE]),
+            parent=int(fields[_PARENT]),
+            group=int(fields[_GROUP]),
+            session=int(fields[_SESSION]),
+            threads=int(fields[_THREADS]),
+            start_ns=int(fields[_START]) * _TICK_NS,
+            is_kernel_thread=bool(int(fields[_FLAGS]) & _PF_KTHREAD),
+        )
+    except (IndexError, ValueError):
+        return None
+
+
+def read_stat(pid: int) -> Stat | None:
+    """Return the stat of a process or thread, or None if there is none. This never blocks.
+
+    Other failures, such as running out of descriptors, raise OSError: they do not show an exit.
+    """
+    try:
+        fd = os.open(f"/proc/{pid}/stat", os.O_RDONLY | os.O_CLOEXEC)
+        try:
+            return parse_stat(os.read(fd, PAGE))
+        finally:
+            os.close(fd)
+    except (FileNotFoundError, ProcessLookupError):
+        return None
+
+
+def is_running(pid: int) -> bool:
+    """Whether any thread of this process runs. Where that cannot be read, assume so."""
+    try:
+        stat = read_stat(pid)
+    except OSError:
+        return True
+    return stat is not None and stat.is_alive

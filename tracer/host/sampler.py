@@ -48,6 +48,7 @@ class Sampler:
         self._settings_due = self._sweep_due = self._held_due = -math.inf
         self._held: list[Record] = []
         self._seen: set[int] = set()
+        self._to_describe: set[tuple[int, bool]] = set()  # a pid, and whether with its mappings
         self._expected: set[int] = set()  # numbers that can wait for the next reading
         self._wake = threading.Event()
         self._stopping = False
@@ -58,6 +59,15 @@ class Sampler:
             self._seen.update(pids)
         if not self._wake.is_set() and not self._seen <= self._expected:
             self._wake.set()
+
+    def describe(self, pids: Iterable[int], *, mappings: bool) -> None:
+        for pid in pids:
+            known = self.roster.living.get(pid)
+            if known and (known.records_mappings or not mappings):
+                continue
+            if len(self._to_describe) < MAX_PROCESSES:
+                self._to_describe.add((pid, mappings))
+                self._wake.set()
 
     def stop(self) -> None:
         self._stopping = True
@@ -86,6 +96,9 @@ class Sampler:
             self._pace.hurry()
             self._sweep_due = self._held_due = now
         news = self._resolve(seen)
+        while self._to_describe:
+            pid, mappings = self._to_describe.pop()
+            self.roster.add_bystander(pid, mappings=mappings)
         self._record_exits(last=False)  # before anything is said of a pid's next holder
         self.inspector.update(list(self.roster.living.values()))
         if last or now >= self._due():

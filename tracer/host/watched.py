@@ -37,6 +37,7 @@ class Watched:
         self.variables: dict[str, str] | None = None
         self.inspections = 0
         self.event_ns = 0
+        self.records_mappings = True  # false for a bystander that only needs a name
         self.wants_mappings = True
         self.mappings: set[int] = set()
         self.mappings_cut = False
@@ -102,7 +103,7 @@ class Watched:
 
     def new_mappings(self, room: int) -> Iterator[list[Record]]:
         """Those that were not there last time, with at most `room` more kept. This may block."""
-        if self.local is None:
+        if self.local is None or not self.records_mappings:
             return
         pid, time_ns, before = self.pid, now_ns(), self.mappings
         limit = min(MAX_MAPPINGS, len(before) + room)

@@ -61,11 +61,15 @@ class _Run:
         """Events have come from these processes or threads. This takes about a microsecond."""
         self._sampler.saw(pids)
 
+    def describe(self, pids: Iterable[int], *, mappings: bool = False) -> None:
+        """Record who these processes are, though they may use no GPU."""
+        self._sampler.describe(pids, mappings=mappings)
+
     async def run(self, task_status: trio.TaskStatus[None]) -> None:
         feed, sampler = self._feed, self._sampler
         with contextlib.closing(sampler.log):
             self._describe()
-            feed.shared["host"] = self
+            feed.peers.host = self
             task_status.started()
             try:
                 # Threads started earlier would compete with the launch, and describe the launcher.
@@ -99,10 +103,11 @@ class _Run:
 
     def _sees_target_only(self) -> bool:
         """With a runtime's shim in the job, its children's events arrive too."""
-        coverage = getattr(self._feed.shared.get("kfd"), "coverage", None)
-        if coverage != "process" or self._feed.pid is None:
+        driver = self._feed.peers.driver
+        if driver is None or driver.coverage != "process" or self._feed.pid is None:
             return False
-        return "runtime" not in self._feed.shared or not processes.has_gpu_children(self._feed.pid)
+        has_shim = self._feed.peers.has_runtime or "runtime" in self._feed.shared
+        return not has_shim or not processes.has_gpu_children(self._feed.pid)
 
     def _start(self) -> None:
         for name, work in (
@@ -153,6 +158,8 @@ class _Run:
         if runtime := self._feed.shared.get("runtime"):
             for exit_ in batch.records(ProcessExit):
                 runtime.finish(exit_.pid)  # a process's last kernels come before its exit
+        for exit_ in batch.records(ProcessExit):
+            self._feed.peers.flush_exited(exit_.pid)
         self._feed.send_nowait(batch)
 
     def _notice(self, topic: str, text: str) -> None:

@@ -111,7 +111,7 @@ class Kfd:
             async with trio.open_nursery() as nursery:
                 priority = await poller.serve(channels, stack, nursery)
                 self._describe(feed, scope, channels, priority)
-                feed.shared["kfd"] = poller
+                feed.shared["kfd"] = feed.peers.driver = poller
                 nursery.start_soon(poller.send_when_due)
                 if scope.family and scope.asks_for_all:
                     nursery.start_soon(_follow, scope.family)

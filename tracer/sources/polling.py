@@ -32,7 +32,7 @@ class Channel(NamedTuple):
 
 
 class Poller:
-    """One trace's descriptors, all feeding one decoder. It is `feed.shared["kfd"]`."""
+    """One trace's descriptors, all feeding one decoder. It is `feed.peers.driver`."""
 
     def __init__(
         self,
@@ -51,6 +51,7 @@ class Poller:
         self._capacity, self._echoes = Capacity(version), Echoes()
         self._polled: dict[Channel, None] = {}
         self._pumps: dict[Pump, list[Channel]] = {}
+        self._received = {kind.kind: 0 for lane in lanes for kind in lane.kinds}
         self._due = trio.Event()
         self._sending: Iterator[None] = iter(())
         self._is_due = self._warned = False
@@ -183,12 +184,15 @@ class Poller:
         if not self._decoder.count():
             return
         batch = self._decoder.take()
+        for kind in batch.tables:
+            if kind.kind in self._received:
+                self._received[kind.kind] += batch.count(kind)
         yield
         batch, pids = self._scope.choose(batch)
         yield
         self._feed.send_nowait(batch)
-        if pids and (host := self._feed.shared.get("host")):
-            host.saw(pids)
+        if pids and self._feed.peers.host:
+            self._feed.peers.host.saw(pids)
         if not self._warned and batch.count(Lost):
             self._warn({lost.where for lost in batch.records(Lost)})
 
@@ -202,6 +206,10 @@ class Poller:
                 else ("the driver's queue was full")
             )
             self._feed.notice("loss", f"{what}, so events may be missing: {step}")
+
+    def received(self) -> dict[str, int]:
+        """Count the events read so far, by kind, those of other processes included."""
+        return dict(self._received)
 
     def drain(self) -> None:
         """Send all that the driver holds now."""

@@ -20,6 +20,23 @@ WAIT_AT_RECORDS = 30_000
 WAIT_AT_BATCHES = 64
 
 
+@attrs.frozen(kw_only=True)
+class BatchesStatistics:
+    """A snapshot of one sink's channel, from `Batches.statistics`.
+
+    `waiting_batches` and `waiting_records` have been sent and not yet taken. `missed_records`
+    counts all that were dropped because the sink was behind. `is_live` turns true with the first
+    batch from a source that cannot wait for the sink. `local_header` is the header of this
+    machine's own sources, and None before the trace runs or if it only relays.
+    """
+
+    waiting_batches: int
+    waiting_records: int
+    missed_records: int
+    is_live: bool
+    local_header: Header | None
+
+
 class Batches:
     """What a sink iterates over: `async for batch in batches`. It ends when the trace has.
 
@@ -53,6 +70,16 @@ class Batches:
     def take_nowait(self) -> list[Batch]:
         """Every batch that is waiting, for a sink that works in bulk."""
         return [self._taken(self._receive.receive_nowait()) for _ in range(self._held_batches)]
+
+    def statistics(self) -> BatchesStatistics:
+        """Return how far behind this sink is, and how many records it has missed."""
+        return BatchesStatistics(
+            waiting_batches=self._held_batches,
+            waiting_records=self._held_records,
+            missed_records=self._missed_records,
+            is_live=self._is_live,
+            local_header=self._local,
+        )
 
     def _taken(self, batch: Batch) -> Batch:
         self._held_batches -= 1

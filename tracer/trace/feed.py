@@ -16,6 +16,7 @@ from tracer.records.header import NO_HEADER, End, Gpu, Header
 from tracer.records.schema import is_plain
 from tracer.text import printable, without_secrets
 from tracer.trace.channels import Hub
+from tracer.trace.peers import Peers
 from tracer.trace.target import Target
 from tracer.version import VERSION
 
@@ -58,7 +59,7 @@ class Feed:
 
     def __init__(self, hub: Hub, target: Target) -> None:
         self.target = target
-        # For sources of ours that work together, each under its own name.
+        self.peers = Peers()
         self.shared: dict[str, Any] = {}
         self._hub = hub
         self._header = _local_header(target)
@@ -69,6 +70,11 @@ class Feed:
     def pid(self) -> int | None:
         """The process that is traced, or None if all are."""
         return self.target.pid
+
+    @property
+    def header(self) -> Header:
+        """The trace's header, with what the sources have added to it so far."""
+        return self._header
 
     def send_nowait(self, records: Iterable[Record]) -> None:
         """Send records or a `Batch` at once. A sink that is behind is told what it missed."""

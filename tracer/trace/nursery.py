@@ -16,6 +16,7 @@ from tracer.records.schema import fields
 from tracer.text import plural
 from tracer.trace.channels import Batches, Hub
 from tracer.trace.feed import Feed
+from tracer.trace.peers import STEP_ASIDE
 from tracer.trace.subscription import Subscription
 from tracer.trace.target import Target
 
@@ -41,15 +42,18 @@ class _Task:
         self.name = getattr(function, "__name__", type(function).__name__)
         self.scope = trio.CancelScope(shield=True)
         self.ready, self.done = trio.Event(), trio.Event()
+        self.gave_way = trio.Event()  # it is ready, or waits for the sources after it
         self.startup_error: BaseException | None = None
         self._function, self._argument = function, argument
         self._reports = "task_status" in inspect.signature(function).parameters
 
     def started(self, value: object = None) -> None:
         self.ready.set()
+        self.gave_way.set()
 
     async def run(self, on_done: Callable[["_Task", BaseException | None], None]) -> None:
         failure = None
+        STEP_ASIDE.set(self.gave_way.set)
         try:
             with self.scope:
                 if self._reports:
@@ -63,7 +67,7 @@ class _Task:
             else:
                 self.startup_error = sole_error(error)
         finally:
-            self.ready.set()
+            self.started()
             self.done.set()
             on_done(self, failure)
 
@@ -172,6 +176,11 @@ class Trace:
         for source in sources:
             self._sources.append(task := _Task(source, self._feed))
             await self._launch(task)
+        self._feed.peers.mark_all_launched()
+        for task in self._sources:
+            await task.ready.wait()
+            if task.startup_error:
+                raise task.startup_error
         for sink in sinks:
             channel = Batches(spans=getattr(sink, "spans", True))
             self._sinks[task := _Task(sink, channel)] = self._hub.add(channel)
@@ -185,7 +194,7 @@ class Trace:
 
     async def _launch(self, task: _Task) -> None:
         self._nursery.start_soon(task.run, self._on_done, name=task.name)
-        await task.ready.wait()
+        await task.gave_way.wait()
         if task.startup_error:
             raise task.startup_error
 

@@ -10,13 +10,13 @@ import socket
 import subprocess
 import sys
 import threading
-from collections.abc import AsyncIterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Iterator, Mapping, MutableMapping, Sequence
 from typing import Any, Literal, NamedTuple
 
 import trio
 
 from tracer.errors import CommandError, UnavailableError
-from tracer.host import launcher
+from tracer.host import launcher, procfs
 
 # How long a command has between SIGTERM and SIGKILL when its trace is cancelled.
 TERMINATE_TIMEOUT = 5.0
@@ -36,6 +36,27 @@ class Target:
         self.environment: dict[str, str] = {}
         self.exit_status: int | None = None
 
+    @property
+    def variables(self) -> MutableMapping[str, str]:
+        """The environment that the job's processes inherit. It is empty where we have no say."""
+        if self.kind == "self":
+            return os.environ
+        return self.environment
+
+    @contextlib.contextmanager
+    def changed_variables(self, changes: Mapping[str, str | None]) -> Iterator[None]:
+        """Change the job's environment within the block. A value of None removes the variable.
+
+        For a launched command, enter the block before `task_status.started()`. In a trace of the
+        calling process this changes `os.environ`. For other targets it has no effect.
+        """
+        before = {name: self.variables.get(name) for name in changes}
+        _apply(changes, self.variables)
+        try:
+            yield
+        finally:
+            _apply(before, self.variables)
+
     async def release(self) -> None:
         """Let a launched command exec."""
 
@@ -47,26 +68,26 @@ class Target:
         await wait_for_exit(self.pid)
 
 
+def _apply(changes: Mapping[str, str | None], variables: MutableMapping[str, str]) -> None:
+    for name, value in changes.items():
+        if value is None:
+            variables.pop(name, None)
+        else:
+            variables[name] = value
+
+
 async def wait_for_exit(pid: int) -> None:
     """Wait for any process to exit. Where the kernel allows, a reused pid cannot fool this."""
     try:
         pidfd = os.pidfd_open(pid)
     except (OSError, AttributeError):  # gone already; before Linux 5.3; seccomp; out of fds
-        while _is_running(pid):
+        while procfs.is_running(pid):
             await trio.sleep(0.05)
         return
     try:
         await trio.lowlevel.wait_readable(pidfd)
     finally:
         os.close(pidfd)
-
-
-def _is_running(pid: int) -> bool:
-    try:
-        with open(f"/proc/{pid}/stat", "rb") as stat:
-            return stat.read().rpartition(b") ")[2][:1] != b"Z"
-    except OSError as error:
-        return error.errno not in (errno.ENOENT, errno.ESRCH)
 
 
 def _cannot_run(program: str, number: int) -> CommandError:
@@ -212,7 +233,7 @@ async def open_target(
         yield Target("all", None)
     elif pid is None or pid == os.getpid():
         yield Target("self", os.getpid())
-    elif _is_running(pid):
+    elif procfs.is_running(pid):
         yield Target("pid", pid)
     else:
         raise UnavailableError(f"there is no process {pid}: find the job's pid with ps or pgrep")
