@@ -43,7 +43,8 @@ class Encoder:
         if events := batch.without(SPANS):
             made += self._records(trace, events, repeated)
         if batch.end:
-            made.append(self._end(self._traces.pop(batch.header), **attrs.asdict(batch.end)))
+            del self._traces[batch.header]
+            made.append(self._end(trace, time_ns=batch.end.time_ns, complete=batch.end.complete))
         return made
 
     def header_frame(self, header: Header) -> bytes:

@@ -17,6 +17,7 @@ from tracer import records
 from tracer.errors import InputError
 from tracer.records.batch import Batch
 from tracer.records.header import End, Header
+from tracer.records.header import trace_key as trace_key
 from tracer.records.schema import CODES, fields
 from tracer.records.table import Column, Table, Texts
 
@@ -73,12 +74,6 @@ class Selection:
     @property
     def counts_from_end(self) -> bool:
         return any(moment and moment.origin == "end" for moment in (self.since, self.until))
-
-
-def trace_key(header: Header) -> Hashable:
-    """What the batches of one trace share, whichever files they are in and on every reading."""
-    file = header.settings.get("file")
-    return header.trace_id or (file if isinstance(file, str) else header)
 
 
 class Selector:

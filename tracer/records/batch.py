@@ -1,8 +1,9 @@
 """The unit that travels through channels and files: records in arrival order, held as columns."""
 
+import math
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from itertools import compress
-from typing import Any, TypeVar, overload
+from typing import Any, ClassVar, TypeVar, overload
 
 from tracer.records.base import Record
 from tracer.records.header import NO_HEADER, End, Header
@@ -23,6 +24,7 @@ class Batch:
     """
 
     __slots__ = ("end", "header", "order", "tables")
+    is_paired: ClassVar[bool] = False
 
     def __init__(
         self, records: Iterable[Record] = (), *, header: Header = NO_HEADER, end: End | None = None
@@ -135,6 +137,18 @@ class Batch:
             end = self.end if start + length >= len(self) else None
             yield self.from_tables(tables, order, header=self.header, end=end)
 
+    def pieces_within(self, size_bytes: int) -> Iterator["Batch"]:
+        """Split the batch into parts that hold about this much at most."""
+        parts = max(math.ceil(self.size_bytes() / size_bytes), 1)
+        return self.pieces(max(math.ceil(len(self) / parts), 1))
+
     def size_bytes(self) -> int:
         """About how much the columns hold."""
         return len(self.order) + sum(table.size_bytes() for table in self.tables.values())
+
+
+class PairedBatch(Batch):
+    """A batch whose spans are final, because they were cut to a window after pairing."""
+
+    __slots__ = ()
+    is_paired = True

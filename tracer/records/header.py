@@ -1,5 +1,6 @@
 """Where a batch comes from, and how its trace ended."""
 
+from collections.abc import Hashable
 from typing import Any
 
 import attrs
@@ -55,10 +56,26 @@ class Header:
 
 @attrs.frozen(kw_only=True)
 class End:
-    """A trace ended. If it was cut short, `time_ns` is the last time that it is known to have."""
+    """The end of a trace, or of as much of it as we hold.
+
+    `complete` is False if it was cut short or damaged. `running` is True if its recorder is still
+    writing it. In either case, `time_ns` is the last time that it is known to have.
+    """
 
     time_ns: int | None
     complete: bool = True
+    running: bool = False
 
 
 NO_HEADER = Header()
+
+
+def trace_key(header: Header) -> Hashable:
+    """Return what the batches of one trace share, in whichever files and on every reading.
+
+    Two stretches of one trace with a hole between them count as two traces.
+    """
+    if header.trace_id:
+        return header.trace_id, header.start_ns
+    file = header.settings.get("file")
+    return (file, header.boot_id, header.start_ns) if isinstance(file, str) else header

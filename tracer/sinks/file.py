@@ -8,8 +8,8 @@ from typing import Self
 
 import trio
 
+from tracer.files import Output
 from tracer.recording.encoder import FRAME_BYTES, Encoder
-from tracer.recording.output import Output
 from tracer.records import Record
 from tracer.records.batch import Batch
 from tracer.records.header import Header
