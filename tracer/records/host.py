@@ -11,6 +11,8 @@ class Process(Record):
 
     `start_ns` is when it began, to a clock tick, and tells the holders of a reused pid apart.
     `environment` is what it was started with, and None where that could not be read.
+    `covered` is False for a GPU process of the traced job whose driver events do not reach us, so
+    that only the driver's counters speak for it. It is None where nobody checked.
     """
 
     kind = "process"
@@ -23,15 +25,21 @@ class Process(Record):
     rank: I32 | None = None
     environment: dict[str, str] | None = None
     start_ns: int | None = None
+    covered: bool | None = None
 
 
 @attrs.frozen(kw_only=True)
 class ProcessExit(Record):
-    """A process was seen to have exited. `exit_status` is known for a launched command."""
+    """A process was seen to have exited.
+
+    `exit_status` is known for a launched command. If a signal ended it, `signal` is that number and
+    `exit_status` is 128 more, as in a shell.
+    """
 
     kind = "process_exit"
     pid: I32
     exit_status: I32 | None = None
+    signal: I32 | None = None
 
 
 @attrs.frozen(kw_only=True)
@@ -90,11 +98,17 @@ class HostSettings(Record):
 
 @attrs.frozen(kw_only=True)
 class KernelLog(Record):
-    """One of amdgpu's lines in the kernel log. `level` is its syslog priority."""
+    """A line of the kernel log about the GPU, or the ROCm runtime's message about a crash.
+
+    `level` is its syslog priority. `stamp` is the date as a text log wrote it, such as
+    "Jan 15 08:00:00". `source` is None for the kernel, and "runtime" for the runtime's stderr.
+    """
 
     kind = "kernel_log"
     level: I32 | None = None
     text: str
+    stamp: str | None = None
+    source: str | None = None
 
 
 KINDS: tuple[type[Record], ...] = (

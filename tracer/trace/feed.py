@@ -14,7 +14,8 @@ from tracer.records import Notice, Record
 from tracer.records.batch import Batch
 from tracer.records.header import NO_HEADER, End, Gpu, Header
 from tracer.records.schema import is_plain
-from tracer.text import printable, without_secrets
+from tracer.redaction import command_without_secrets
+from tracer.text import printable
 from tracer.trace.channels import Hub
 from tracer.trace.peers import Peers
 from tracer.trace.target import Target
@@ -32,7 +33,7 @@ def _local_header(target: Target) -> Header:
         boot_id = None
     command = None
     if target.command:
-        words = "\0".join(map(without_secrets, target.command))
+        words = "\0".join(command_without_secrets(target.command))
         command = tuple(words[:MAX_HEADER_COMMAND].split("\0"))
     return Header(
         trace_id=os.urandom(8).hex(),

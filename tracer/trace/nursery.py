@@ -207,7 +207,10 @@ class Trace:
         await self._target.wait()
         assert self._target.pid is not None
         self._exit = ProcessExit(
-            time_ns=now_ns(), pid=self._target.pid, exit_status=self._target.exit_status
+            time_ns=now_ns(),
+            pid=self._target.pid,
+            exit_status=self._target.exit_status,
+            signal=self._target.exit_signal,
         )
         self.stop()
 

@@ -35,6 +35,7 @@ class Target:
         self.command: tuple[str, ...] = ()
         self.environment: dict[str, str] = {}
         self.exit_status: int | None = None
+        self.exit_signal: int | None = None
 
     @property
     def variables(self) -> MutableMapping[str, str]:
@@ -186,7 +187,9 @@ class Command(Target):
         if self._process.poll() is None:
             await wait_for_exit(self._process.pid)
         status = self._process.wait()
-        self.exit_status = status if status >= 0 else 128 - status
+        if status < 0:
+            self.exit_signal, status = -status, 128 - status
+        self.exit_status = status
 
     def send_signal(self, number: int) -> None:
         self._process.send_signal(number)
