@@ -4,7 +4,7 @@ from typing import Annotated
 
 import attrs
 
-from tracer.records.base import I32, U64, Record
+from tracer.records.base import I32, U32, U64, Record
 
 # A recording stores a cause by its position here, so new ones go at the end.
 CAUSES = (
@@ -32,11 +32,19 @@ CAUSES = (
 
 @attrs.frozen(kw_only=True)
 class StallCause(Record):
-    """The task that was running when the driver stopped the queues of process `pid`.
+    """The task that made the driver stop the queues of process `pid`, and by what mechanism.
 
-    `pid` and `trigger` are None where the probe could not read them. Both stacks begin with the
-    innermost frame. Kernel frames are names, so that they give away no kernel address, and user
-    frames are addresses in the culprit. `address` and `size_bytes` are the memory that was hit.
+    One record stands for the stall on all of the process's GPUs. `pid` and `trigger` are None
+    where they could not be read. The record is complete in itself, because a culprit is often no
+    GPU process and may be gone a moment later.
+
+    Both stacks begin with the innermost frame. Kernel frames are names, so that they give away
+    no kernel address. User frames are addresses in the culprit, and for each of them
+    `user_files`, `user_offsets` and `user_build_ids` say which file held it and where, with ""
+    for what is not known. The `python_` fields are the line that CPython was running.
+
+    `address`, `size_bytes` and `mapping` are the victim's memory that was hit, and are known
+    only when invalidations are probed.
     """
 
     kind = "stall_cause"
@@ -50,6 +58,37 @@ class StallCause(Record):
     user_stack: tuple[int, ...] = ()
     address: U64 | None = None
     size_bytes: U64 | None = None
+    mapping: str | None = None
+    culprit_cgroup: str | None = None
+    culprit_container: str | None = None
+    culprit_job: str | None = None
+    user_files: tuple[str, ...] = ()
+    user_offsets: tuple[int, ...] = ()
+    user_build_ids: tuple[str, ...] = ()
+    python_file: str | None = None
+    python_function: str | None = None
+    python_line: U32 | None = None
 
 
-KINDS: tuple[type[Record], ...] = (StallCause,)
+@attrs.frozen(kw_only=True)
+class Invalidation(Record):
+    """One task changed GPU-mapped memory of process `pid`, `count` times in `duration_ns`.
+
+    A change in mid-stall makes the driver start its restore again, so these show what kept a
+    stall going. `address` and `size_bytes` span all of the memory that was hit. `by_restore`
+    says that the task was the driver's own worker, bringing pages back after an earlier change.
+    """
+
+    kind = "invalidation"
+    pid: I32 | None
+    duration_ns: int
+    count: int
+    cause: Annotated[str, CAUSES]
+    culprit_pid: I32 | None = None
+    culprit_name: str | None = None
+    by_restore: bool = False
+    address: U64 | None = None
+    size_bytes: U64 | None = None
+
+
+KINDS: tuple[type[Record], ...] = (StallCause, Invalidation)
