@@ -111,7 +111,7 @@ class _Command(click.Command):
         sections: dict[str, list[tuple[str, str]]] = {}
         for parameter in sorted(self.get_params(ctx), key=self._place):
             row = parameter.get_help_record(ctx)
-            if row is not None:
+            if row is not None and isinstance(parameter, click.Option):
                 sections.setdefault(self._heading(parameter), []).append(row)
         for heading, rows in sections.items():
             with formatter.section(heading):

@@ -12,8 +12,8 @@ import click
 from tracer.cli import inputs as input_options
 from tracer.cli.inputs import Inputs, open_inputs
 from tracer.cli.messages import say
-from tracer.cli.options.target import parse_kinds
 from tracer.cli.plan import with_options
+from tracer.cli.values import parse_kinds
 from tracer.errors import OutputError, remedy
 from tracer.text import plural
 

@@ -1,35 +1,92 @@
-"""What `record`, `tail` or `top` is about to run, as its options build it up."""
+"""What `record`, `tail` or `top` is about to run, as its groups of options build it up."""
 
 from collections.abc import Callable, Sequence
 from types import ModuleType
-from typing import TYPE_CHECKING, Any, Literal, TypeVar
+from typing import TYPE_CHECKING, Any, Literal, Protocol, TypeVar
+
+import attrs
+import click
+
+from tracer import sources
 
 if TYPE_CHECKING:
+    from tracer.cli.options.target import TargetOptions
     from tracer.records import Record
     from tracer.trace.nursery import Sink, Source, Trace
 
-F = TypeVar("F", bound=Callable[..., Any])
 
-
+@attrs.define(kw_only=True)
 class Plan:
-    """Each module in `options/` has `OPTIONS`, and a `configure(plan, options)` that adds here."""
+    """The target, sources and sinks of one trace, and afterwards how running it went."""
 
-    def __init__(self) -> None:
-        self.target: Literal["command", "pid", "all", "from"] = "all"
-        self.command: tuple[str, ...] = ()
-        self.pid: int | None = None
-        self.duration_ns: int | None = None
-        self.sources: list[Source] = []
-        self.sinks: list[Sink] = []
-        # The driver's events to ask for, or None for all.
-        self.kfd_kinds: Sequence[type[Record]] | None = None
-        # The recording that is written, if it is one file.
-        self.recording: str | None = None
-        self.strict = False
-        # Set by running it: the trace, once it has started, and whether a source or sink failed.
-        self.trace: Trace | None = None
-        self.failed = False
-        self.interrupted_by: int | None = None  # a signal that came before the start
+    target: Literal["command", "pid", "all", "from"] = "all"
+    command: tuple[str, ...] = ()
+    pid: int | None = None
+    # The file, folder or broker that is played back, if the target is "from".
+    played_from: str | None = None
+    duration_ns: int | None = None
+    sources: "list[Source]" = attrs.Factory(list)
+    sinks: "list[Sink]" = attrs.Factory(list)
+    # The driver's events to ask for, or None for all of them.
+    kfd_kinds: "Sequence[type[Record]] | None" = None
+    kinds_were_chosen: bool = False
+    counts_by_default: bool = False
+    covers_children: bool = False
+    # The recording that is written, if it is one file.
+    recording: str | None = None
+    strict: bool = False
+
+    # Running the plan fills in the rest.
+    trace: "Trace | None" = None
+    failed: bool = False
+    interrupted_by: int | None = None  # a signal that came before the trace had started
+
+
+class Configures(Protocol):
+    """A group of options that adds sources or sinks to a plan."""
+
+    def configure(self, plan: Plan) -> None: ...
+
+
+def make_plan(
+    target: "TargetOptions",
+    *groups: Configures,
+    counts_by_default: bool = False,
+    host: "sources.Host | None" = None,
+) -> Plan:
+    """Build a plan from the options, and give it the sources that every such trace has.
+
+    `counts_by_default` asks for the default perf counters, and `host` replaces the usual source of
+    the host's context.
+    """
+    plan = Plan(counts_by_default=counts_by_default)
+    for group in (target, *groups):
+        group.configure(plan)
+
+    if plan.played_from is None:
+        try:
+            driver = sources.Kfd(
+                kinds=plan.kfd_kinds,
+                realtime=target.realtime,
+                children=plan.covers_children,
+                exclude_self=True,
+            )
+        except ValueError as error:
+            raise click.UsageError(f"--events: {error}") from None
+        plan.sources = [driver, host or sources.Host(), *plan.sources]
+    elif not plan.sources:  # A broker has its source already.
+        plan.strict = target.strict
+        replay = sources.Replay(
+            plan.played_from,
+            follow=target.follow,
+            page_size=target.page_size,
+            realtime=target.realtime,
+        )
+        plan.sources.append(replay)
+    return plan
+
+
+F = TypeVar("F", bound=Callable[..., Any])
 
 
 def with_options(*groups: ModuleType) -> Callable[[F], F]:

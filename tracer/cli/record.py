@@ -1,40 +1,76 @@
-"""kfd-tracer record"""
+"""`kfd-tracer record`: write a recording, then summarise it."""
 
 import os
-from typing import Any
+from typing import ClassVar
 
+import attrs
 import click
 
-from tracer.cli import summary
-from tracer.cli.options import always_on, fleet, output, perf, plugins, runtime, target
-from tracer.cli.plan import with_options
+from tracer.cli import declare, summary, tracing
+from tracer.cli.options.always_on import AlwaysOnOptions
+from tracer.cli.options.fleet import FleetOptions
+from tracer.cli.options.guard import GuardOptions
+from tracer.cli.options.output import OutputOptions
+from tracer.cli.options.perf import PerfOptions
+from tracer.cli.options.plugins import PluginOptions
+from tracer.cli.options.runtime import RuntimeOptions
+from tracer.cli.options.target import TargetOptions
+from tracer.cli.plan import make_plan
 
 DEFAULT_OUTPUT = "trace.msgpack"
-_GROUPS = perf, runtime, always_on, fleet, plugins
 
 
-@click.command("record", context_settings=target.CONTEXT)
-@with_options(output, target, *_GROUPS, summary)
-@click.option("-q", "--quiet", is_flag=True, help="Print no summary.")
-def command(**options: Any) -> int:
-    """Write a recording (by default trace.msgpack), then summarise it on stderr.
+@attrs.frozen(kw_only=True)
+class SummaryOptions:
+    HEADING: ClassVar[str] = "Other options"
+
+    quiet: bool = declare.option("-q", "--quiet", is_flag=True, help="Print no summary.")
+
+
+@declare.command(
+    "record",
+    launches=True,
+    most_used=["--output", "--force", "--pid", "--duration", "--runtime", "--fail-if"],
+)
+def command(
+    target: TargetOptions,
+    output: OutputOptions,
+    runtime: RuntimeOptions,
+    perf: PerfOptions,
+    always_on: AlwaysOnOptions,
+    fleet: FleetOptions,
+    guard: GuardOptions,
+    plugins: PluginOptions,
+    display: SummaryOptions,
+) -> int:
+    """Record what the GPU driver does to a job, and print a summary when it ends.
+
+    The recording is trace.msgpack unless you name another. `kfd-tracer report` explains it.
 
     \b
       kfd-tracer record -- ./app
       sudo kfd-tracer record --pid 4242 --duration 1m
     """
-    from tracer.cli import tracing
-
-    plan = tracing.make_plan(options, *_GROUPS)
-    if options["output"] is not None or not plan.sinks:
-        name = DEFAULT_OUTPUT if options["output"] is None else options["output"]
-        output.add_recording(plan, options, name)
-    path, conditions = plan.recording, options["conditions"]
-    is_stream = path is None or path == "-" or (os.path.exists(path) and not os.path.isfile(path))
-    if conditions and is_stream:
+    plan = make_plan(target, perf, runtime, always_on, fleet, plugins, counts_by_default=True)
+    if output.output is not None:
+        output.add_recording(plan, output.output)
+    elif not plan.sinks:
+        output.add_recording(plan, DEFAULT_OUTPUT)
+    path = _readable_afterwards(plan.recording)
+    if guard.conditions and path is None:
         raise click.UsageError("--fail-if reads the recording back, so it needs -o FILE")
+
     status = tracing.run(plan)
-    if is_stream or plan.failed or plan.trace is None:
+    if path is None or plan.failed or plan.trace is None:
         return status
-    verdict = summary.summarise(path, quiet=options["quiet"], conditions=conditions)
+    verdict = summary.summarise(path, quiet=display.quiet, conditions=guard.conditions)
     return status or verdict
+
+
+def _readable_afterwards(path: str | None) -> str | None:
+    """Return the recording's path, unless it is a pipe or a device that cannot be read back."""
+    if path is None or path == "-":
+        return None
+    if os.path.exists(path) and not os.path.isfile(path):
+        return None
+    return path

@@ -1,28 +1,41 @@
-"""kfd-tracer tail"""
+"""`kfd-tracer tail`: print a line for each event."""
 
 import contextlib
 import os
 import re
 import sys
 from collections.abc import Iterable
-from typing import Any, TextIO
+from typing import ClassVar, TextIO
 
+import attrs
 import click
 
-from tracer.cli.options import fleet, output, perf, plugins, runtime, target
-from tracer.cli.plan import with_options
-from tracer.cli.values import DURATION
+from tracer import sinks
+from tracer.cli import declare, tracing, values
+from tracer.cli.declare import option
+from tracer.cli.options.fleet import FleetOptions
+from tracer.cli.options.output import OutputOptions
+from tracer.cli.options.perf import PerfOptions
+from tracer.cli.options.plugins import PluginOptions
+from tracer.cli.options.runtime import RuntimeOptions
+from tracer.cli.options.target import TargetOptions
+from tracer.cli.plan import make_plan
 from tracer.errors import OutputError, remedy
 
-_GROUPS = perf, runtime, fleet, plugins
+# A number may be pasted as our own lines print it, with a name and a # before it.
+_NUMBER = re.compile(r"(?:\w+#)?(?:(?P<decimal>[0-9]{1,10})|0x(?P<hex>[0-9a-fA-F]{1,8}))")
 
 
-def _numbers(texts: Iterable[str], option: str, example: str) -> list[int]:
+def _numbers(texts: Iterable[str], flag: str, example: str) -> list[int]:
     numbers = []
-    for word in (word.strip() for text in texts for word in text.split(",")):
-        if not (found := re.fullmatch(r"(?:\w+#)?([0-9]{1,10}|0x[0-9a-fA-F]{1,8})", word)):
-            raise click.UsageError(f"{option}: {word!r} is not {example}")
-        numbers.append(int(found[1], 16 if "x" in found[1] else 10))
+    for word in values.split_commas(texts):
+        number = _NUMBER.fullmatch(word)
+        if number is None:
+            raise click.UsageError(f"{flag}: {word!r} is not {example}")
+        if number["hex"]:
+            numbers.append(int(number["hex"], 16))
+        else:
+            numbers.append(int(number["decimal"]))
     return numbers
 
 
@@ -42,55 +55,81 @@ def _open(path: str, stack: contextlib.ExitStack, *others: str | None) -> TextIO
         raise OutputError(f"cannot write {path}: {remedy(error)}") from error
 
 
-@click.command("tail", context_settings=target.CONTEXT)
-@click.option("--json", "as_json", is_flag=True, help="Print every record, as a JSON object.")
-@click.option("--kind", "kinds", metavar="KIND", multiple=True, help="Show this kind of record.")
-@click.option("--only-pid", "only_pids", metavar="PID", multiple=True, help="Show this process.")
-@click.option("--gpu", "gpus", metavar="GPU_ID", multiple=True, help="Show this GPU.")
-@click.option("--min-duration", type=DURATION, help="Show only spans that lasted this long.")
-@click.option(
-    "--print-to",
-    metavar="PATH",
-    type=click.Path(allow_dash=True, readable=False),
-    help="Append the lines to this file, or - for stdout.  [default: stderr for a command]",
-)
-@with_options(output, target, *_GROUPS)
-def command(**options: Any) -> int:
-    """Print one line a record, as it happens. The filters may be repeated.
+@attrs.frozen(kw_only=True)
+class LineOptions:
+    HEADING: ClassVar[str] = "What to print"
+
+    kinds: tuple[str, ...] = option(
+        "--kind",
+        metavar="KIND",
+        multiple=True,
+        shell_complete=values.complete_kind,
+        help="Show only this kind of record, such as stall or migration.",
+    )
+    min_duration_ns: int | None = option(
+        "--min-duration",
+        type=values.DURATION,
+        help="Show only the stalls, faults and so on that lasted at least this long.",
+    )
+    only_pids: tuple[str, ...] = option(
+        "--only-pid", metavar="PID", multiple=True, help="Show only this process."
+    )
+    gpus: tuple[str, ...] = option(
+        "--gpu", metavar="GPU_ID", multiple=True, help="Show only this GPU."
+    )
+    as_json: bool = option("--json", is_flag=True, help="Print every record, as a JSON object.")
+    print_to: str | None = option(
+        "--print-to",
+        metavar="PATH",
+        type=values.PATH,
+        help="Append the lines to this file, or - for stdout.  [default: stderr for a command]",
+    )
+
+
+@declare.command("tail", launches=True)
+def command(
+    lines: LineOptions,
+    target: TargetOptions,
+    output: OutputOptions,
+    runtime: RuntimeOptions,
+    perf: PerfOptions,
+    fleet: FleetOptions,
+    plugins: PluginOptions,
+) -> int:
+    """Print a line for each event, as it happens. The filters may be repeated.
 
     \b
       kfd-tracer tail -- ./app
       sudo kfd-tracer tail --kind stall --min-duration 100ms
       kfd-tracer tail --from trace.msgpack --follow
     """
-    from tracer.cli import tracing
-    from tracer.sinks.terminal import Terminal
+    pids = _numbers(lines.only_pids, "--only-pid", "a pid, like 4242")
+    if target.source is not None and target.pid is not None:
+        # In a file, a pid can only be a filter.
+        pids.append(target.pid)
+        target = attrs.evolve(target, pid=None)
+    gpu_ids = _numbers(lines.gpus, "--gpu", "a gpu_id: kfd-tracer list shows them")
+    kinds = values.parse_kinds(lines.kinds, "--kind")
 
-    pids = _numbers(options["only_pids"], "--only-pid", "a pid, like 4242")
-    if options["source"] is not None and options["pid"]:  # in a file, a pid can only be a filter
-        pids.append(options["pid"])
-        options["pid"] = None
-    gpu_ids = _numbers(options["gpus"], "--gpu", "a gpu_id: kfd-tracer list shows them")
-    kinds = target.parse_kinds(options["kinds"], "--kind")
-    plan = tracing.make_plan(options, *_GROUPS)
-    if options["output"] is not None:
-        output.add_recording(plan, options, options["output"])
-    if plan.recording == "-" and options["print_to"] in (None, "-"):
+    plan = make_plan(target, perf, runtime, fleet, plugins)
+    if output.output is not None:
+        output.add_recording(plan, output.output)
+    if plan.recording == "-" and lines.print_to in (None, "-"):
         raise click.UsageError("-o - takes standard output, so the lines need --print-to PATH")
     with contextlib.ExitStack() as stack:
         file = sys.stderr if plan.command else sys.stdout
-        if options["print_to"] is not None:
-            file = _open(options["print_to"], stack, options["source"], plan.recording)
+        if lines.print_to is not None:
+            file = _open(lines.print_to, stack, target.source, plan.recording)
         elif file is None and plan.command:  # stdout is the command's
             raise OutputError("stderr is closed: give --print-to PATH")
-        terminal = Terminal(
+        terminal = sinks.Terminal(
             file,
-            json=options["as_json"],
+            json=lines.as_json,
             kinds=kinds,
             pids=pids,
             gpu_ids=gpu_ids,
-            min_duration_ns=options["min_duration"],
-            hosts=_is_merged(options["source"]),
+            min_duration_ns=lines.min_duration_ns,
+            hosts=_is_merged(target.source),
         )
         plan.sinks.append(terminal)
         return tracing.run(plan)

@@ -9,15 +9,10 @@ import resource
 import signal
 import sys
 from collections.abc import AsyncIterator
-from types import ModuleType
-from typing import Any
 
-import click
 import trio
 
-from tracer import sources
 from tracer.cli.messages import say
-from tracer.cli.options import target
 from tracer.cli.plan import Plan
 from tracer.errors import InputError, TracerError
 from tracer.host import lineage
@@ -32,34 +27,6 @@ _STOPPING = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 _ALSO_FORWARDED = (signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2)
 _FROM_KEYBOARD = (signal.SIGINT, signal.SIGQUIT)
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
-
-
-def make_plan(options: dict[str, Any], *groups: ModuleType) -> Plan:
-    plan = Plan()
-    for group in dict.fromkeys([target, *groups]):
-        group.configure(plan, options)
-    if plan.target != "from":
-        try:
-            kfd = sources.Kfd(
-                kinds=plan.kfd_kinds,
-                realtime=options["realtime"],
-                children=any(map(options.get, ("children", "runtime", "gpu_counters"))),
-                exclude_self=True,
-            )
-        except ValueError as error:
-            raise click.UsageError(f"--events: {error}") from None
-        plan.sources[:0] = [kfd, sources.Host()]
-    elif not plan.sources:
-        plan.strict = options["strict"]
-        plan.sources.append(
-            sources.Replay(
-                options["source"],
-                follow=options["follow"],
-                page_size=options["page_size"],
-                realtime=options["realtime"],
-            )
-        )
-    return plan
 
 
 class _Say(logging.Handler):

@@ -1,89 +1,82 @@
-"""`record` as a service or under a job launcher: --dir, --metrics, and names for -o."""
+"""`record` as a service: the flight recorder's folder, and Prometheus metrics."""
 
 import os
 import re
-from typing import TYPE_CHECKING, Any
+from typing import ClassVar
 
+import attrs
 import click
 
+from tracer import sinks
+from tracer.cli import values
+from tracer.cli.declare import option
+from tracer.cli.options.output import expand_name
 from tracer.cli.plan import Plan
-from tracer.cli.values import SIZE
 
-if TYPE_CHECKING:
-    from tracer.sinks.metrics import Metrics
+_LOOPBACK = "127.0.0.1"
+_LISTEN_ADDRESS = re.compile(
+    r"(?: (?: \[(?P<ipv6>[0-9A-Fa-f:.]+)\] | (?P<host>[\w.-]*) ) : )? (?P<port>[0-9]{1,5})",
+    re.VERBOSE,
+)
 
-OPTIONS: list[Any] = [
-    click.option(
+
+@attrs.frozen(kw_only=True)
+class AlwaysOnOptions:
+    HEADING: ClassVar[str] = "Running as a service"
+
+    folder: str | None = option(
         "--dir",
-        "folder",
         type=click.Path(),
         metavar="DIR",
-        help="Be a flight recorder: keep rotated files here, by default of the cheap events only.",
-    ),
-    click.option("--max-size", type=SIZE, help="The most that those files take.  [default: 2G]"),
-    click.option(
+        help="Be a flight recorder: keep the newest history in this folder. By default it leaves "
+        "out the events that can come in storms.",
+    )
+    max_size: int | None = option(
+        "--max-size", type=values.SIZE, help="The most that the folder may hold.  [default: 2G]"
+    )
+    metrics: tuple[str, ...] = option(
         "--metrics",
         multiple=True,
         metavar="[HOST:]PORT|FILE.prom",
-        help="Serve Prometheus metrics, on loopback by default, or keep node_exporter's textfile.",
-    ),
-]
+        help="Serve Prometheus metrics, on loopback by default, or write them for node_exporter.",
+    )
+
+    def configure(self, plan: Plan) -> None:
+        # The metrics come first, so that a port in use is found out before anything is written.
+        for place in self.metrics:
+            plan.sinks.append(_metrics_sink(place))
+        if self.folder is not None:
+            self._add_flight_recorder(plan, self.folder)
+        elif self.max_size is not None:
+            raise click.UsageError("--max-size goes with --dir")
+
+    def _add_flight_recorder(self, plan: Plan, pattern: str) -> None:
+        from tracer.sinks.flight_recorder import CHEAP_KINDS, FlightRecorder
+
+        if not pattern:
+            raise click.UsageError("--dir needs a folder's name")
+        folder = expand_name(pattern)
+        if plan.played_from:
+            source = os.path.realpath(plan.played_from)
+            if os.path.realpath(folder) in (source, os.path.dirname(source)):
+                raise click.UsageError(
+                    "--dir would remove what --from reads: choose another folder"
+                )
+        try:
+            plan.sinks.append(FlightRecorder(folder, **values.given(max_bytes=self.max_size)))
+        except ValueError as error:
+            raise click.UsageError(f"--max-size is too small: {error}, as in 64K or 2G") from None
+        if not plan.kinds_were_chosen and plan.played_from is None:
+            plan.kfd_kinds = CHEAP_KINDS
 
 
-def expand_name(pattern: str) -> str:
-    """A file's name with %h as the host, %r as the rank (0 outside a job) and %p as our pid."""
-
-    def expand(found: re.Match[str]) -> str:
-        from tracer.host.processes import rank_in
-        from tracer.recording.folder import host_name
-
-        values = {"h": host_name(), "r": rank_in(os.environ) or 0, "p": os.getpid(), "%": "%"}
-        if found[1] not in values:
-            raise click.UsageError(
-                f"{found[0]} in {pattern} stands for nothing: use %h for the host, %r for the "
-                "rank, %p for the pid, or %% for a percent sign"
-            )
-        return str(values[found[1]])
-
-    return re.sub(r"%([A-Za-z%])", expand, pattern)
-
-
-def _metrics(place: str) -> "Metrics":
-    from tracer.sinks.metrics import Metrics
-
+def _metrics_sink(place: str) -> "sinks.Metrics":
     if place.endswith(".prom"):
-        return Metrics(textfile=expand_name(place))
-    found = re.fullmatch(r"(?:(?:\[([0-9A-Fa-f:.]+)\]|([\w.-]*)):)?([0-9]{1,5})", place)
-    if not found or not 0 < int(found[3]) < 65536:
+        return sinks.Metrics(textfile=expand_name(place))
+    address = _LISTEN_ADDRESS.fullmatch(place)
+    if not address or not 0 < int(address["port"]) < 2**16:
         raise click.UsageError(
             f"--metrics {place} is not a port or a textfile: write 9471, 0.0.0.0:9471, [::]:9471, "
             "or a path that ends in .prom"
         )
-    return Metrics(int(found[3]), host=found[1] or found[2] or "127.0.0.1")
-
-
-def configure(plan: Plan, options: dict[str, Any]) -> None:
-    folder, max_size = options.get("folder"), options.get("max_size")
-    # First, so that a port in use is found out before anything is written.
-    plan.sinks += map(_metrics, options.get("metrics") or ())
-    if folder is None:
-        if max_size is not None:
-            raise click.UsageError("--max-size goes with --dir")
-        return
-    if not folder:
-        raise click.UsageError("--dir needs a folder's name")
-    folder, source = expand_name(folder), options.get("source")
-    if source and os.path.realpath(folder) in (
-        real := os.path.realpath(source),
-        os.path.dirname(real),
-    ):
-        raise click.UsageError("--dir would remove what --from reads: choose another folder")
-    from tracer.sinks.flight_recorder import CHEAP_KINDS, FlightRecorder
-
-    sizes = {} if max_size is None else {"max_bytes": max_size}
-    try:
-        plan.sinks.append(FlightRecorder(folder, **sizes))
-    except ValueError as error:
-        raise click.UsageError(f"--max-size is too small: {error}, as in 64K or 2G") from None
-    if not options.get("events") and source is None:
-        plan.kfd_kinds = CHEAP_KINDS
+    return sinks.Metrics(int(address["port"]), host=address["ipv6"] or address["host"] or _LOOPBACK)

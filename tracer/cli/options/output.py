@@ -1,39 +1,66 @@
-"""-o: the recording that `record` and `tail` write."""
+"""The recording that `record`, `tail` and `demo` write, and the placeholders in its name."""
 
 import os
-from typing import Any
+import re
+from typing import ClassVar
 
+import attrs
 import click
 
-from tracer.cli.options.always_on import expand_name
+from tracer import sinks
+from tracer.cli import values
+from tracer.cli.declare import option
 from tracer.cli.plan import Plan
 from tracer.errors import OutputError
+from tracer.host.processes import rank_in
+from tracer.recording.folder import host_name
+from tracer.recording.merge import identity
+from tracer.recording.reader import find_files
 
-OPTIONS: list[Any] = [
-    click.option(
+
+@attrs.frozen(kw_only=True)
+class OutputOptions:
+    HEADING: ClassVar[str] = "The recording"
+
+    output: str | None = option(
         "-o",
         "--output",
         metavar="FILE",
-        type=click.Path(allow_dash=True, readable=False),
-        help="The recording to write; .zst compresses it. %h, %r and %p stand for the host, the "
-        "rank and our pid.",
-    ),
-    click.option("--force", is_flag=True, help="Overwrite the file if it exists."),
-]
+        type=values.PATH,
+        help="Write the recording here, compressed if the name ends in .zst. %h, %r and %p stand "
+        "for the host, the rank and the tracer's pid.",
+    )
+    force: bool = option("--force", is_flag=True, help="Overwrite the file if it exists.")
+
+    def add_recording(self, plan: Plan, pattern: str) -> None:
+        """Add a sink that writes to the file of this name, or to standard output for "-"."""
+        path = expand_name(pattern)
+        if path == "-":
+            if plan.command or os.isatty(1):
+                raise click.UsageError("-o - needs standard output to itself, and not a terminal")
+        elif _is_played_back(path, plan.played_from):
+            raise OutputError(f"{path} is also the input", remedy="choose another name")
+        plan.sinks.insert(0, sinks.File(path, force=self.force))
+        plan.recording = path
 
 
-def add_recording(plan: Plan, options: dict[str, Any], pattern: str) -> None:
-    from tracer.recording.merge import identity
-    from tracer.recording.reader import find_files
-    from tracer.sinks.file import File
+def _is_played_back(path: str, source: str | None) -> bool:
+    existing = identity(path)
+    if not existing or not source or "://" in source:
+        return False
+    return existing in map(identity, find_files([source]))
 
-    path = expand_name(pattern)
-    if path == "-":
-        if plan.command or os.isatty(1):
-            raise click.UsageError("-o - needs standard output to itself, and not a terminal")
-    elif (source := options["source"]) and (existing := identity(path)):
-        inputs = [] if "://" in source else find_files([source])
-        if existing in map(identity, inputs):
-            raise OutputError(f"{path} is also the input: choose another name")
-    plan.sinks.insert(0, File(path, force=options["force"]))
-    plan.recording = path
+
+def expand_name(pattern: str) -> str:
+    """Replace %h with the host, %r with the rank (0 outside a job) and %p with our pid."""
+
+    def expand(placeholder: re.Match[str]) -> str:
+        meanings = {"h": host_name(), "r": rank_in(os.environ) or 0, "p": os.getpid(), "%": "%"}
+        if placeholder[1] not in meanings:
+            raise click.UsageError(
+                f"{placeholder[0]} in {pattern} stands for nothing: use %h for the host, %r for "
+                "the rank, %p for the pid, or %% for a percent sign"
+            )
+        return str(meanings[placeholder[1]])
+
+    return re.sub(r"%([A-Za-z%])", expand, pattern)
