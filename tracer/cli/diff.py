@@ -8,6 +8,7 @@ import click
 
 from tracer.cli import inputs, summary
 from tracer.cli.plan import with_options
+from tracer.views.style import screen_size, write_lines
 
 
 @click.command("diff")
@@ -35,8 +36,8 @@ def command(before: str, after: str, **options: Any) -> int:
         if options["as_json"]:
             print(json.dumps(comparison.to_dict(old, new), indent=2), flush=True)
         else:
-            width = summary.screen_size(sys.stdout)[0]
-            summary.show(comparison.lines(old, new, width=width), sys.stdout)
+            width = screen_size(sys.stdout)[0]
+            write_lines(comparison.lines(old, new, width=width), sys.stdout)
     except BrokenPipeError:
         summary.discard_stdout()
     return summary.judge(new, options["conditions"])

@@ -3,7 +3,8 @@
 import contextlib
 import os
 
-from tracer.text import printable, without_secrets
+from tracer.redaction import without_secrets
+from tracer.text import printable
 
 _said: set[str] = set()
 

@@ -4,14 +4,15 @@ import contextlib
 import os
 import shlex
 import sys
-from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING, Any, TextIO
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
 
 import click
 
 from tracer.cli.messages import say
 from tracer.errors import InputError, TracerError
 from tracer.text import format_size, printable
+from tracer.views.style import Line, screen_size, write_lines
 
 if TYPE_CHECKING:
     from tracer.analysis.report.assembly import Assembly
@@ -19,10 +20,8 @@ if TYPE_CHECKING:
     from tracer.analysis.report.results import Report
     from tracer.analysis.totals.state import Observer, State
     from tracer.cli.inputs import Inputs
-    from tracer.views.report.screen import Line
 
 CONDITION_HOLDS = 3  # the exit status
-_STYLES = {"answer": "1", "problem": "1;31", "heading": "1", "aside": "2"}
 
 
 def _parse(context: click.Context, parameter: click.Parameter, texts: Sequence[str]) -> list[Any]:
@@ -70,9 +69,9 @@ def summarise(path: str | None, *, quiet: bool, conditions: Sequence["Condition"
         lines = screen.short(report, width=screen_size(sys.stderr)[0])
         name = shlex.quote(f"./{path}" if path.startswith("-") else path)
         size = format_size(os.path.getsize(path))
-        lines.append(screen.Line(printable(f"Wrote {size}. For more: kfd-tracer report {name}")))
+        lines.append(Line(printable(f"Wrote {size}. For more: kfd-tracer report {name}")))
         with contextlib.suppress(OSError):  # a closed terminal is no reason to fail
-            show(lines, sys.stderr)
+            write_lines(lines, sys.stderr)
     return judge(report, conditions)
 
 
@@ -117,36 +116,16 @@ def judge(report: "Report", conditions: Sequence["Condition"]) -> int:
     return status
 
 
-def screen_size(stream: TextIO | None) -> tuple[int, int]:
-    """The columns and lines to fill. A file or a pipe gets a page's worth."""
-    with contextlib.suppress(OSError, ValueError):
-        columns, lines = os.get_terminal_size(stream.fileno()) if stream else (0, 0)
-        if columns and lines:
-            return min(max(columns, 40), 120), max(lines, 24) - 2
-    return 100, 48
-
-
 def show_report(report: "Report", *, full: bool) -> None:
     from tracer.views.report import screen
 
     width, height = screen_size(sys.stdout)
-    show(
+    write_lines(
         screen.full(report, width=width)
         if full
         else screen.fitted(report, width=width, height=height),
         sys.stdout,
     )
-
-
-def show(lines: Iterable["Line"], stream: TextIO | None) -> None:
-    if stream is None:
-        return
-    colour = stream.isatty() and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
-    plain = not stream.encoding.lower().startswith("utf")
-    for text, style in lines:
-        text = text.replace("µ", "u").replace("≥", ">=") if plain else text
-        stream.write(f"\033[{_STYLES[style]}m{text}\033[m\n" if colour and style else f"{text}\n")
-    stream.flush()
 
 
 def discard_stdout() -> None:

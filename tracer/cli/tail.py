@@ -21,6 +21,7 @@ from tracer.cli.options.runtime import RuntimeOptions
 from tracer.cli.options.target import TargetOptions
 from tracer.cli.plan import make_plan
 from tracer.errors import OutputError, remedy
+from tracer.fleet import is_broker_url
 
 # A number may be pasted as our own lines print it, with a name and a # before it.
 _NUMBER = re.compile(r"(?:\w+#)?(?:(?P<decimal>[0-9]{1,10})|0x(?P<hex>[0-9a-fA-F]{1,8}))")
@@ -136,4 +137,4 @@ def command(
 
 
 def _is_merged(source: str | None) -> bool:
-    return source is not None and ("://" in source or os.path.isdir(source))
+    return source is not None and (is_broker_url(source) or os.path.isdir(source))

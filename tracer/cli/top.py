@@ -9,9 +9,10 @@ import trio
 
 from tracer import sources
 from tracer.cli import declare, tracing, values
-from tracer.cli.options.fleet import FleetOptions, is_broker
+from tracer.cli.options.fleet import FleetOptions
 from tracer.cli.options.target import TargetOptions
 from tracer.cli.plan import make_plan
+from tracer.fleet import is_broker_url
 from tracer.text import HOUR_NS, MILLISECOND_NS, SECOND_NS
 from tracer.trace.feed import LOGGER
 from tracer.views.top.screen import choose_screen
@@ -44,7 +45,7 @@ def command(table: TableOptions, target: TargetOptions, fleet: FleetOptions) -> 
     plan = make_plan(target, fleet, host=host)
 
     is_local = target.source is None
-    is_remote = is_broker(target.source)
+    is_remote = is_broker_url(target.source)
     screen = choose_screen(has_command=plan.target == "command", reads_stdin=target.source == "-")
     top = Top(screen, interval_ns=table.interval_ns, is_local=is_local, joined_late=is_remote)
     plan.sinks.append(top)

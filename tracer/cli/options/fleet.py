@@ -10,6 +10,7 @@ from tracer import sinks, sources
 from tracer.cli import values
 from tracer.cli.declare import option
 from tracer.cli.plan import Plan
+from tracer.fleet import is_broker_url
 from tracer.text import SECOND_NS, parse_duration
 
 _DEFAULT_HISTORY_S = 60.0
@@ -26,11 +27,6 @@ def _parse_history(text: str) -> float:
 
 def _file_option(flag: str, text: str) -> Any:
     return option(flag, type=click.Path(), metavar="FILE", help=text)
-
-
-def is_broker(source: str | None) -> bool:
-    """Whether --from names a broker and not a file."""
-    return (source or "").strip().lower().startswith(("nats://", "tls://"))
 
 
 @attrs.frozen(kw_only=True)
@@ -65,7 +61,7 @@ class FleetOptions:
     key: str | None = _file_option("--nats-key", "That certificate's key ($NATS_KEY).")
 
     def configure(self, plan: Plan) -> None:
-        subscribes = is_broker(plan.played_from)
+        subscribes = is_broker_url(plan.played_from)
         login = values.given(
             credentials=self.credentials, ca=self.ca, certificate=self.certificate, key=self.key
         )

@@ -12,6 +12,7 @@ from tracer.cli import values
 from tracer.cli.declare import option
 from tracer.cli.plan import Plan
 from tracer.errors import OutputError
+from tracer.fleet import is_broker_url
 from tracer.host.processes import rank_in
 from tracer.recording.folder import host_name
 from tracer.recording.merge import identity
@@ -46,7 +47,7 @@ class OutputOptions:
 
 def _is_played_back(path: str, source: str | None) -> bool:
     existing = identity(path)
-    if not existing or not source or "://" in source:
+    if not existing or not source or is_broker_url(source):
         return False
     return existing in map(identity, find_files([source]))
 
