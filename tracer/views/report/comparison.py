@@ -9,8 +9,8 @@ from tracer.analysis.report import verdict
 from tracer.analysis.report.figures import FIGURES, Figure
 from tracer.analysis.report.results import Report
 from tracer.views.report import screen
-from tracer.views.report.screen import Line
 from tracer.views.report.sections import Section
+from tracer.views.style import Line
 
 MAX_KERNELS = 5
 _ALWAYS = ("duration", "stalled", "faults", "migrated")
@@ -40,7 +40,7 @@ def to_dict(before: Report, after: Report) -> dict[str, Any]:
 def lines(before: Report, after: Report, *, width: int) -> list[Line]:
     label = screen.SIMULATED * (before.simulated or after.simulated)
     found = screen.wrapped(
-        label + _summary(before, after), width, "problem" if after.findings else "answer"
+        label + _summary(before, after), width, "problem" if after.findings else "strong"
     )
     figures = [row for row in _figures(before, after) if row[2] or row[3] or row[0] in _ALWAYS]
     kernels = sorted(_kernels(before, after), key=lambda row: -abs((row[3] or 0) - (row[2] or 0)))

@@ -11,6 +11,7 @@ from tracer.analysis.report.results import Finding, Report
 from tracer.analysis.report.verdict import BLIND
 from tracer.text import format_duration, plural, printable
 from tracer.views.report.sections import Section, remarks, scope, sections
+from tracer.views.style import BLANK, Line, Style
 
 ALL = sys.maxsize // 8
 LOWER_BOUNDS = "Events are or may be missing, so totals are lower bounds (≥)."
@@ -18,11 +19,6 @@ REQUESTED = "Sizes of migrations are what was requested; less may have moved."
 SIMULATED = "[simulated] "
 # Notes whose cause `record` has already told of.
 _SAID = ("notice", "partial-coverage", "text-log", "xnack-off", *BLIND)
-
-
-class Line(NamedTuple):
-    text: str
-    style: str = ""  # "answer", "problem", "heading" or "aside"
 
 
 class _Detail(NamedTuple):
@@ -39,7 +35,6 @@ _DETAILS = [
     *(_Detail(1, 2, tables) for tables in (4, 3)),
     *(_Detail(1, 1, tables) for tables in (3, 2, 1)),
 ]
-_BLANK = Line("")
 
 
 def full(report: Report, *, width: int) -> list[Line]:
@@ -84,18 +79,18 @@ def table(section: Section, *, width: int) -> list[Line]:
 def _lines(report: Report, detail: _Detail, width: int) -> Iterator[Line]:
     everything = detail.rows == ALL
     yield from _answer(report, detail, width)
-    yield _BLANK
+    yield BLANK
     yield from wrapped(scope(report), width, "aside", most=ALL if everything else 1)
     tables = sections(report, detail.rows)
     for number, section in enumerate(tables[: detail.tables]):
-        yield from [_BLANK] * bool(number)
+        yield from [BLANK] * bool(number)
         yield from _table(section, width, wrap=everything)
     found = remarks(report, detail.rows) if detail.tables > 3 else []
     asides = [LOWER_BOUNDS] * report.lower_bounds
     asides += [REQUESTED] * any(process.migrations for process in report.processes)
     if len(tables) > detail.tables or any(section.more for section in tables):
         asides += [] if everything else ["--full shows more."]
-    yield from [_BLANK] * bool(found or report.notes or asides)
+    yield from [BLANK] * bool(found or report.notes or asides)
     for label, text in found:
         yield from wrapped(f"{label}: {text}", width, hanging=2, most=ALL if everything else 2)
     notes = [note for note in report.notes if everything or report.summary != f"{note.title}."]
@@ -114,7 +109,7 @@ def _lines(report: Report, detail: _Detail, width: int) -> Iterator[Line]:
 def _answer(report: Report, detail: _Detail, width: int) -> Iterator[Line]:
     label = SIMULATED * report.simulated
     if not report.findings:
-        yield from wrapped(label + report.summary, width, "answer")
+        yield from wrapped(label + report.summary, width, "strong")
         for note in report.notes:
             if report.summary == f"{note.title}.":
                 yield from wrapped(f"{note.evidence} {note.advice}", width, indent=2)
@@ -140,7 +135,13 @@ def _explanation(finding: Finding, rows: int, width: int) -> Iterator[Line]:
 
 
 def wrapped(
-    text: str, width: int, style: str = "", *, indent: int = 0, hanging: int = 0, most: int = ALL
+    text: str,
+    width: int,
+    style: Style = "plain",
+    *,
+    indent: int = 0,
+    hanging: int = 0,
+    most: int = ALL,
 ) -> list[Line]:
     lines = textwrap.wrap(
         printable(text[:4096]),
@@ -188,5 +189,5 @@ def _table(section: Section, width: int, *, wrap: bool) -> Iterator[Line]:
         line = gap.join(cells)
         if remark and cell_len(line) + 2 + cell_len(remark) <= width:
             line, remark = f"{line}  {remark}", ""
-        yield Line(line.rstrip(), "" if number else "heading")
+        yield Line(line.rstrip(), "plain" if number else "strong")
         yield from wrapped(remark, width, "aside", indent=2, most=ALL if wrap else 1)
