@@ -14,7 +14,7 @@ from support import exports as made
 from support.exports import GPU, MS
 from support.recordings import write_batches
 from tracer import TracerError
-from tracer.cli.options import plugins
+from tracer.cli.options.plugins import PluginOptions
 from tracer.cli.plan import Plan
 
 OTHERS = """
@@ -107,7 +107,7 @@ def test_a_sink_that_fails_leaves_the_job_and_the_recording(run, tmp_path):
 def test_mistakes_are_found_before_anything_runs(site, monkeypatch, sink, error, text):
     monkeypatch.syspath_prepend(site)
     with pytest.raises(error, match=text):
-        plugins.configure(Plan(), {"plugin_sinks": [sink]})
+        PluginOptions(plugin_sinks=(sink,)).configure(Plan())
 
 
 def test_a_sink_that_cannot_start_gets_one_line_and_the_job_is_not_run(run, tmp_path):
