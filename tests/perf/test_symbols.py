@@ -12,6 +12,7 @@ import pytest
 from support import need_program, perf
 from tracer import Batch, Header
 from tracer.analysis.symbols import lookup as symbols
+from tracer.analysis.symbols import worker
 from tracer.analysis.symbols.lookup import Location, Symbols
 from tracer.records import Mapping, Sample, TaskName
 from tracer.sources import Samples
@@ -84,8 +85,7 @@ async def test_a_rebuilt_program_gives_no_wrong_names(tmp_path, capfd, build_id)
 
 async def test_without_the_extra(workload, capfd, monkeypatch):
     recorded = await sampled(workload, capfd)
-    monkeypatch.delitem(sys.modules, "tracer.analysis.symbols.elf", raising=False)
-    monkeypatch.setitem(sys.modules, "elftools.elf.elffile", None)
+    monkeypatch.setitem(sys.modules, "elftools", None)
     location, (note,) = locate(*recorded)
     assert str(location).startswith("workload+0x")
     assert "'symbols' extra" in note
@@ -95,12 +95,28 @@ async def test_a_damaged_program_never_raises(workload, tmp_path, capfd):
     program = Path(shutil.copy(workload, tmp_path / "app"))
     recorded = await sampled(str(program), capfd)
     whole, notes = program.read_bytes(), []
+    reader = worker.shared_worker()  # held, so that one child serves all the rounds
     for at in range(0, len(whole), len(whole) // 60):
         program.write_bytes(whole[:at] + b"\xff" * 64 + whole[at + 64 :])
         location, said = locate(*recorded)
         assert location.path == str(program)
         notes += said
     assert any("not an ELF file" in note for note in notes)
+    assert reader is worker.shared_worker()
+
+
+async def test_the_caller_is_the_first_frame_outside_libc(workload, capfd):
+    batches, sample = await sampled(workload, capfd)
+    names = Symbols()
+    for batch in batches:
+        names.feed(batch)
+    code = (m for batch in batches for m in batch.records(Mapping) if "x" in m.permissions)
+    libc = next(mapping for mapping in code if "/libc.so" in (mapping.path or ""))
+    stack = [libc.address + 64, sample.ip + 1]
+    ip, location = names.caller(sample.pid, stack)
+    assert (ip, str(location)) == (stack[1], f"touch (workload.c:{LINE})")
+    assert [each.path for each in names.locate_stack(sample.pid, stack)] == [libc.path, workload]
+    assert names.caller(sample.pid, stack[:1]) is None
 
 
 def code(time_ns, path, pid=1):
@@ -131,6 +147,9 @@ def test_only_this_hosts_regular_files_are_read(workload, tmp_path):
     for path, host, reason in [
         (workload, "elsewhere", "recorded on elsewhere"),
         (str(fifo), None, "fifo\\x1b: not a regular file"),
+        ("/dev/zero", None, "not a regular file"),
+        ("/proc/self/status", None, "not a regular file"),
+        ("/sys/kernel/uevent_seqnum", None, "not a regular file"),
         ("/no/such", None, "No such file"),
         ("/a\0b", None, "null"),
     ]:

@@ -1,30 +1,43 @@
-"""Naming the function and source line of a sampled instruction, from recorded mappings.
+"""Naming the function and source line of an instruction, from recorded mappings.
 
-The recording says which file was mapped where, and `elf` reads the names from that file as it is
+The recording says which file was mapped where, and the names are read from that file as it is
 now. A file that may not be the one that ran gives no names, and a note that says why.
 """
 
+import importlib.util
 import math
 import os
-import stat
-from typing import TYPE_CHECKING
+import re
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import attrs
 
+from tracer.analysis.symbols import worker
 from tracer.errors import missing_extra
+from tracer.host.binaries import check_binary
 from tracer.records import Mapping, TaskName
 from tracer.records.batch import Batch
-from tracer.records.header import NO_HEADER
+from tracer.records.header import NO_HEADER, Header
 from tracer.text import printable
 
-if TYPE_CHECKING:
-    from tracer.analysis.symbols.elf import Program
-
 MAX_RECORDS = 200_000
-MAX_PROGRAMS = 64
+MAX_FILES = 1024
+MAX_LOCATIONS = 100_000  # that are remembered
 MAX_NOTES = 20
+MAX_FAILURES = 3  # files that took too long to read, after which no more are tried
 _MAX_ANCESTORS = 64
+_MAX_PATH = 4096
 _KERNEL = 1 << 63
+
+# The libraries that make a call on a program's behalf. The place to show is their caller.
+_PLUMBING = re.compile(
+    r"(ld|ld-linux[\w-]*|ld-musl[\w-]*"
+    r"|lib(c|pthread|dl|gcc_s|stdc\+\+|c\+\+|c\+\+abi|numa|jemalloc|tcmalloc\w*|mimalloc"
+    r"|amdhip64|hsa-runtime64|hsakmt|drm|drm_amdgpu|roctracer64|rocprofiler[\w-]*))"
+    r"(-[\w.]+?)?\.so\b.*"
+    r"|.*kfd_tracer\w*\.so|_shim\b.*\.so"
+)
 
 
 @attrs.frozen(kw_only=True)
@@ -46,18 +59,87 @@ class Location:
         return printable(f"{self.function} ({place})" if self.function else place)
 
 
-class Symbols:
-    """The code that one trace's processes had mapped. Feed it all batches, then `locate`."""
+class _Beginning(NamedTuple):
+    """A pid got a new address space: a copy of its parent's, or with no parent an empty one."""
 
-    def __init__(self) -> None:
+    time_ns: int
+    parent_pid: int | None
+
+
+def is_plumbing(path: str | None) -> bool:
+    """Whether a file is a library such as libc or HIP, whose frames say nothing of the job."""
+    return bool(_PLUMBING.fullmatch(os.path.basename(path or "")[:255]))
+
+
+class Symbols:
+    """The code that one trace's processes had mapped. Feed it all batches, then `locate`.
+
+    `notes` says why some names are missing. `header` is that of the trace, if none is fed.
+    """
+
+    def __init__(self, header: Header = NO_HEADER) -> None:
         self.notes: list[str] = []
-        self._header = NO_HEADER
+        self._header = header
         self._kept = 0
         self._blind_from = math.inf
         self._mappings: dict[int, list[Mapping]] = {}
-        # When each pid got a new address space: a copy of a parent's, or an empty one.
-        self._beginnings: dict[int, list[tuple[int, int | None]]] = {}
-        self._programs: dict[tuple[str, str | None], Program | None] = {}
+        self._beginnings: dict[int, list[_Beginning]] = {}
+        self._worker = worker.shared_worker()
+        self._failures = 0
+        # By path and build id: what identifies the file's present state, or None if it is unfit.
+        self._versions: dict[tuple[str, str | None], list[int] | None] = {}
+        self._locations: dict[tuple[str, str | None, int], Location] = {}
+
+    def feed(self, batch: Batch) -> None:
+        """Take note of a batch's `Mapping` and `TaskName` records."""
+        self._header = batch.header
+        if Mapping not in batch.tables and TaskName not in batch.tables:
+            return
+        for mapping in batch.records(Mapping):
+            if "x" in (mapping.permissions or "x") and self._has_room(mapping.time_ns):
+                self._mappings.setdefault(mapping.pid, []).append(mapping)
+        for task in batch.records(TaskName):
+            is_new = task.cause == "exec" or (task.cause == "fork" and task.pid == task.tid)
+            if is_new and task.time_ns is not None and self._has_room(task.time_ns):
+                beginning = _Beginning(task.time_ns, task.parent_pid)
+                self._beginnings.setdefault(task.pid, []).append(beginning)
+
+    def locate(self, pid: int, ip: int, time_ns: int | None = None) -> Location | None:
+        """Return where `ip` was at that time, or at the end. None if no mapping holds it."""
+        if ip >= _KERNEL:
+            return Location(path="[kernel]")
+        mapping = self._holder(pid, ip, time_ns)
+        return None if mapping is None else self._locate_mapped(mapping, ip)
+
+    def locate_stack(
+        self, pid: int, stack: Sequence[int], time_ns: int | None = None
+    ) -> list[Location | None]:
+        """Return the call that each return address of a stack comes back from."""
+        return [self.locate(pid, max(ip - 1, 0), time_ns) for ip in stack]
+
+    def caller(
+        self, pid: int, stack: Sequence[int], time_ns: int | None = None
+    ) -> tuple[int, Location] | None:
+        """Return the innermost return address in the job's own code, and the call before it.
+
+        That is the first outside libc, the C++ library, ROCm's runtimes and our own shim.
+        """
+        for ip in stack:
+            mapping = self._holder(pid, ip - 1, time_ns) if 0 < ip < _KERNEL else None
+            if mapping and not is_plumbing(mapping.path):
+                return ip, self._locate_mapped(mapping, ip - 1)
+        return None
+
+    def locate_in_file(
+        self, path: str, offset_bytes: int, build_id: str | None, time_ns: int | None
+    ) -> Location:
+        """Name the instruction at an offset in a file that was mapped at `time_ns`."""
+        key = path, build_id, offset_bytes
+        if key not in self._locations:
+            if len(self._locations) >= MAX_LOCATIONS:
+                self._locations.clear()
+            self._locations[key] = self._look_up(path, offset_bytes, build_id, time_ns)
+        return self._locations[key]
 
     def _note(self, text: str) -> None:
         if len(self.notes) < MAX_NOTES and printable(text) not in self.notes:
@@ -70,42 +152,7 @@ class Symbols:
         self._blind_from = min(self._blind_from, time_ns or 0)
         return False
 
-    def feed(self, batch: Batch) -> None:
-        self._header = batch.header
-        if Mapping not in batch.tables and TaskName not in batch.tables:
-            return
-        for mapping in batch.records(Mapping):
-            if "x" in (mapping.permissions or "x") and self._has_room(mapping.time_ns):
-                self._mappings.setdefault(mapping.pid, []).append(mapping)
-        for task in batch.records(TaskName):
-            is_new = task.cause == "exec" or (task.cause == "fork" and task.pid == task.tid)
-            if is_new and task.time_ns is not None and self._has_room(task.time_ns):
-                self._beginnings.setdefault(task.pid, []).append((task.time_ns, task.parent_pid))
-
-    def _mapping(self, pid: int, ip: int, until: float) -> Mapping | None:
-        for _ in range(_MAX_ANCESTORS):
-            begun = (each for each in self._beginnings.get(pid, ()) if each[0] <= until)
-            since, parent = max(begun, key=lambda each: each[0], default=(0, None))
-            holders = [
-                mapping
-                for mapping in self._mappings.get(pid, ())
-                if 0 <= ip - mapping.address < mapping.size_bytes
-                and since <= (mapping.time_ns or 0) <= until
-            ]
-            if holders:
-                # A later look at /proc repeats what perf told, but without the build id.
-                last = max(holders, key=lambda mapping: mapping.time_ns or 0)
-                same = (m for m in holders if m.build_id and _place(m) == _place(last))
-                return max(same, key=lambda mapping: mapping.time_ns or 0, default=last)
-            if parent is None:
-                break
-            pid, until = parent, since
-        return None
-
-    def locate(self, pid: int, ip: int, time_ns: int | None = None) -> Location | None:
-        """Where `ip` was at that time, or at the end. None if no recorded mapping holds it."""
-        if ip >= _KERNEL:
-            return Location(path="[kernel]")
+    def _holder(self, pid: int, ip: int, time_ns: int | None) -> Mapping | None:
         until = math.inf if time_ns is None else time_ns
         if self._kept > MAX_RECORDS and until >= self._blind_from:
             self._note(
@@ -113,60 +160,92 @@ class Symbols:
                 "instructions have no names: record a shorter time, or one process"
             )
             return None
-        if not (mapping := self._mapping(pid, ip, until)):
+        mapping = self._search_ancestors(pid, ip, until)
+        if mapping is None:
             self._note("some instructions are in no recorded mapping, so they have no names")
-            return None
+        return mapping
+
+    def _search_ancestors(self, pid: int, ip: int, until: float) -> Mapping | None:
+        """Find the mapping in the process or, since a fork copies them, in its forebears."""
+        for _ in range(_MAX_ANCESTORS):
+            begun = (each for each in self._beginnings.get(pid, ()) if each.time_ns <= until)
+            beginning = max(begun, key=lambda each: each.time_ns, default=_Beginning(0, None))
+            holders = [
+                mapping
+                for mapping in self._mappings.get(pid, ())
+                if 0 <= ip - mapping.address < mapping.size_bytes
+                and beginning.time_ns <= _time(mapping) <= until
+            ]
+            if holders:
+                # A later look at /proc repeats what perf told, but without the build id.
+                last = max(holders, key=_time)
+                same = (each for each in holders if each.build_id and _place(each) == _place(last))
+                return max(same, key=_time, default=last)
+            if beginning.parent_pid is None:
+                break
+            pid, until = beginning.parent_pid, beginning.time_ns
+        return None
+
+    def _locate_mapped(self, mapping: Mapping, ip: int) -> Location:
         if not mapping.path or not mapping.path.startswith("/") or mapping.offset_bytes is None:
             return Location(path=mapping.path)
-        offset = ip - mapping.address + mapping.offset_bytes
-        location = Location(path=mapping.path, offset_bytes=offset)
-        if not (program := self._program(mapping.path, mapping)):
-            return location
-        function, file, line = program.look_up(offset)
-        if problem := program.problem:
-            self._note(f"{mapping.path} {problem}")
-        return attrs.evolve(location, function=function, file=file, line=line)
+        offset_bytes = ip - mapping.address + mapping.offset_bytes
+        return self.locate_in_file(mapping.path, offset_bytes, mapping.build_id, mapping.time_ns)
 
-    def _program(self, path: str, mapping: Mapping) -> "Program | None":
-        key = path, mapping.build_id
-        if key not in self._programs:
-            if len(self._programs) >= MAX_PROGRAMS:
-                del self._programs[next(iter(self._programs))]
-            self._programs[key] = self._load(path, mapping)
-        return self._programs[key]
-
-    def _load(self, path: str, mapping: Mapping) -> "Program | None":
+    def _look_up(
+        self, path: str, offset_bytes: int, build_id: str | None, time_ns: int | None
+    ) -> Location:
+        location = Location(path=path, offset_bytes=offset_bytes)
+        key = path, build_id
         try:
-            from tracer.analysis.symbols.elf import Program
-        except ImportError:
+            if key not in self._versions and len(self._versions) < MAX_FILES:
+                self._versions[key] = self._verify(path, build_id, time_ns)
+            version = self._versions.get(key)
+            if version is None or self._failures >= MAX_FAILURES:
+                return location
+            function, file, line, problem = self._worker.ask(path, version, offset_bytes)
+        except worker.GaveUp:
+            self._failures += 1
+            reason = "reading it takes too much time or memory; use addr2line"
+        except (OSError, ValueError) as error:
+            reason = str(getattr(error, "strerror", None) or error)
+            reason += "; make the report where the job ran"
+        else:
+            if problem:
+                self._note(f"{path} {problem}")
+            return attrs.evolve(location, function=function, file=file, line=line)
+        self._versions[key] = None
+        self._note(f"cannot name the code in {path[:_MAX_PATH]}: {reason}")
+        return location
+
+    def _verify(self, path: str, build_id: str | None, time_ns: int | None) -> list[int] | None:
+        """Return the state of the file here, if it is the one that ran and we can read it."""
+        if self._failures >= MAX_FAILURES:
+            return None
+        if importlib.util.find_spec("elftools") is None:
             self._note(str(missing_extra("naming functions and source lines", "symbols")))
             return None
-        try:
-            status = os.stat(path)
-            if not stat.S_ISREG(status.st_mode):
-                raise ValueError("not a regular file")
-            program = Program(path)
-        except (OSError, ValueError) as error:
-            reason = getattr(error, "strerror", None) or error
-            self._note(
-                f"cannot name the code in {path}: {reason}; make the report where the job ran"
-            )
-            return None
-        if doubt := self._doubt(mapping, program.build_id, status.st_mtime_ns):
+        status = check_binary(path)
+        version = [status.st_ino, status.st_size, status.st_ctime_ns]
+        doubt = "it is not the file that was recorded; put that one back, or record again"
+        if build_id:
+            is_same = build_id == self._worker.ask(path, version, None)
+        elif self._header.host not in (None, os.uname().nodename):
+            is_same = False
+            doubt = f"it was recorded on {self._header.host}; make the report there"
+        else:
+            mapped_ns = self._header.unix_ns(time_ns)
+            is_same = mapped_ns is None or status.st_mtime_ns <= mapped_ns
+        if not is_same:
             self._note(f"cannot name the code in {path}: {doubt}")
             return None
-        return program
+        return version
 
-    def _doubt(self, mapping: Mapping, build_id: str | None, modified_ns: int) -> str | None:
-        """Why the file here may not be the one that ran."""
-        changed = "it is not the file that was recorded; put that one back, or record again"
-        if mapping.build_id:
-            return None if mapping.build_id == build_id else changed
-        if self._header.host not in (None, os.uname().nodename):
-            return f"it was recorded on {self._header.host}; make the report there"
-        mapped_ns = self._header.unix_ns(mapping.time_ns)
-        return changed if mapped_ns is not None and modified_ns > mapped_ns else None
+
+def _time(mapping: Mapping) -> int:
+    return mapping.time_ns or 0
 
 
 def _place(mapping: Mapping) -> tuple[str | None, int]:
+    """Return the file, and the address at which its start would lie."""
     return mapping.path, mapping.address - (mapping.offset_bytes or 0)

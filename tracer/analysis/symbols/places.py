@@ -1,6 +1,6 @@
 """Puts names on addresses: the mapping that holds a range, and the code at a sample's ip."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -8,7 +8,7 @@ import numpy as np
 from tracer.analysis import wording
 from tracer.analysis.processes import Life, Machine
 from tracer.analysis.report.results import Finding, HotRange, SampleTotal, Site
-from tracer.analysis.symbols.lookup import Symbols
+from tracer.analysis.symbols.lookup import Location, Symbols
 from tracer.analysis.totals.ranges import Range
 from tracer.analysis.totals.tables import Ints, pick
 from tracer.records.batch import Batch
@@ -18,6 +18,18 @@ if TYPE_CHECKING:
 
 MAX_SITES = 3  # of a range or an event
 MAX_LOOKUPS = 200  # since each may read an ELF file
+
+
+def site_at(ip: int, location: Location, count: int) -> Site:
+    """Build the report's form of a named instruction."""
+    return Site(
+        count=count,
+        ip=ip,
+        object=location.path,
+        function=location.function,
+        file=location.file,
+        line=location.line,
+    )
 
 
 class Places:
@@ -57,6 +69,11 @@ class Places:
             name = self._state.culprits.events.texts[event]
             found.append(SampleTotal(event=name, count=count, sites=tuple(sites)))
         return tuple(found)
+
+    def stack_site(self, life: Life, stack: Sequence[int], count: int, time_ns: int) -> Site | None:
+        """Return the place in the job's own code that a stack of return addresses came from."""
+        found = self._symbols_of(life.machine).caller(life.pid, stack, time_ns)
+        return None if found is None else site_at(found[0], found[1], count)
 
     def notes(self) -> Iterator[Finding]:
         for symbols in self._symbols.values():
