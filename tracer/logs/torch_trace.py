@@ -199,7 +199,7 @@ class TorchTrace:
             pid=next(iter(self._pids)),
             start_ns=self._first_ns,
             start_unix_ns=None if base_ns is None else base_ns + self._first_ns,
-            settings={"file": self._name},
+            settings={"file": self._name, "end_ns": self._last_ns, "rank": self._rank()},
         )
 
     def _note_problems(self, header: Header) -> None:
@@ -220,12 +220,13 @@ class TorchTrace:
                 "be lined up with a recording: give the whole file, as the profiler wrote it"
             )
 
+    def _rank(self) -> int | None:
+        if len(self._pids) > 1:  # a file that was merged from several has only one of their ranks
+            return None
+        return _integer(self._parser.facts.get("distributedInfo.rank"), _MAX_ID)
+
     def _processes(self) -> list[Process]:
-        # The rank is the file's. In a file that was merged from several, it is nobody's.
-        rank = None
-        if len(self._pids) == 1:
-            rank = _integer(self._parser.facts.get("distributedInfo.rank"), _MAX_ID)
-        names = self._process_names
+        names, rank = self._process_names, self._rank()
         return [
             Process(time_ns=self._first_ns, pid=pid, name=names.get(pid) or None, rank=rank)
             for pid in self._pids
