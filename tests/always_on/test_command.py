@@ -12,7 +12,7 @@ import tracer
 from support import KFD_TRACER, ROOT, cli, in_vm, need_program
 from support.fleet import events_in, log_lines, running_cli, wait_until, without_module
 from tracer import records
-from tracer.cli.options.always_on import expand_name
+from tracer.cli.options.output import expand_name
 from tracer.text import plural
 
 RANKS = ["RANK", "OMPI_COMM_WORLD_RANK", "PMIX_RANK", "PMI_RANK", "SLURM_PROCID"]

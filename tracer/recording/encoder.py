@@ -74,7 +74,7 @@ class Encoder:
         )
         marks = {"repeated": True} if repeated else {}
         for piece in batch.pieces(-(-len(batch) // parts)):
-            packed = columns.pack(piece, shuffle=self._compress)
+            packed = columns.pack(piece, shuffled=self._compress)
             body = self._body("records", trace, **marks, **packed)
             if len(body) <= frames.MAX_BODY:
                 trace.written += 0 if repeated else len(piece)

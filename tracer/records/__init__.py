@@ -1,7 +1,7 @@
 """The typed records of a trace. Each is a frozen attrs class; see docs/records.md."""
 
-from tracer.records.base import Record
-from tracer.records.causes import StallCause
+from tracer.records.base import Generic, Record
+from tracer.records.causes import Invalidation, StallCause
 from tracer.records.host import (
     HostActivity,
     HostSettings,
@@ -57,8 +57,10 @@ __all__ = [
     "FaultEnd",
     "FaultStart",
     "Free",
+    "Generic",
     "HostActivity",
     "HostSettings",
+    "Invalidation",
     "Kernel",
     "KernelLog",
     "KernelSymbol",

@@ -1,11 +1,15 @@
-"""The unit that travels through channels and files: records in arrival order, held as columns."""
+"""The unit that travels through channels and files: records in arrival order, held as columns.
+
+A batch has one table for each kind, and `order`: a byte for each record that names its kind. So
+the n-th time that a kind's code comes in `order`, it stands for the n-th row of that kind's table.
+"""
 
 import math
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from itertools import compress
+from itertools import compress, repeat
 from typing import Any, ClassVar, TypeVar, overload
 
-from tracer.records.base import Record
+from tracer.records.base import Generic, Record
 from tracer.records.header import NO_HEADER, End, Header
 from tracer.records.schema import CODES
 from tracer.records.table import Table
@@ -35,7 +39,7 @@ class Batch:
             groups.setdefault(type(record), []).append(record)
             kinds.append(type(record))
         self.tables = {kind: Table.of(kind, group) for kind, group in groups.items()}
-        self.order = bytes(map(CODES.__getitem__, kinds))  # each record's kind
+        self.order = bytes(map(CODES.__getitem__, kinds))
         self.header = header
         self.end = end
 
@@ -48,17 +52,19 @@ class Batch:
         header: Header = NO_HEADER,
         end: End | None = None,
     ) -> "Batch":
-        """A batch of one table for each kind. Without `order`, one table follows the other."""
+        """Make a batch of one table for each kind. Without `order`, one follows the other."""
         batch = cls.__new__(cls)
         batch.tables = {table.kind: table for table in tables if table.length}
         if order is None:
             order = b"".join(bytes([CODES[k]]) * t.length for k, t in batch.tables.items())
-        batch.order, batch.header, batch.end = order, header, end
+        batch.order = order
+        batch.header = header
+        batch.end = end
         return batch
 
     @classmethod
     def join(cls, batches: Sequence["Batch"]) -> "Batch":
-        """Batches of one trace, as one."""
+        """Make one batch of several of the same trace."""
         if len(batches) == 1:
             return batches[0]
         parts: dict[type[Record], list[Table]] = {}
@@ -69,11 +75,11 @@ class Batch:
         return batches[-1].with_tables(map(Table.join, parts.values()), order)
 
     def with_tables(self, tables: Iterable[Table], order: bytes | None = None) -> "Batch":
-        """Other records under the same header and end."""
+        """Return other records under the same header and end."""
         return self.from_tables(tables, order, header=self.header, end=self.end)
 
     def with_origin(self, header: Header, end: End | None = None) -> "Batch":
-        """The same records under another header and end."""
+        """Return the same records under another header and end."""
         return self.from_tables(self.tables.values(), self.order, header=header, end=end)
 
     def __len__(self) -> int:
@@ -81,7 +87,7 @@ class Batch:
 
     def __iter__(self) -> Iterator[Record]:
         rows = {CODES[kind]: iter(table.records()) for kind, table in self.tables.items()}
-        return map(next, map(rows.__getitem__, self.order))
+        return _in_order(self.order, rows)
 
     def __repr__(self) -> str:
         counts = ", ".join(f"{table.length} {kind.kind}" for kind, table in self.tables.items())
@@ -92,14 +98,17 @@ class Batch:
     @overload
     def records(self, *kinds: type[R]) -> Iterator[R]: ...
     def records(self, *kinds: type[Record]) -> Iterator[Any]:
-        """The records of these types, or all of them, in order."""
+        """Iterate over the records of these types, or over all of them, in order."""
+        if Generic in kinds:
+            kinds += tuple(kind for kind in self.tables if issubclass(kind, Generic))
         return iter(self.only(kinds) if kinds else self)
 
     def count(self, kind: type[Record]) -> int:
-        """How many records of this type there are, without building them."""
+        """Return how many records of this type there are, without building them."""
         return self.tables[kind].length if kind in self.tables else 0
 
     def only(self, kinds: Collection[type[Record]]) -> "Batch":
+        """Keep the records of these kinds."""
         unwanted = bytes(CODES[kind] for kind in self.tables if kind not in kinds)
         if not unwanted:
             return self
@@ -107,43 +116,49 @@ class Batch:
         return self.with_tables(tables, self.order.translate(None, unwanted) if tables else b"")
 
     def without(self, kinds: Collection[type[Record]]) -> "Batch":
+        """Leave out the records of these kinds."""
         return self.only([kind for kind in self.tables if kind not in kinds])
 
     def where(self, choose: Callable[[Table], bytes | bool]) -> "Batch":
-        """The records that `choose` keeps: of each table all, none, or those marked in a mask."""
+        """Keep what `choose` says of each table: all (True), none (False), or a mask's rows."""
         choices = {kind: choose(table) for kind, table in self.tables.items()}
         batch = self.without([kind for kind, choice in choices.items() if choice is False])
         masks = {k: mask for k, mask in choices.items() if isinstance(mask, bytes) and 0 in mask}
         if not masks:
             return batch
-        flags = {CODES[k]: iter(masks.get(k, b"\1" * t.length)) for k, t in batch.tables.items()}
-        order = bytes(compress(batch.order, map(next, map(flags.__getitem__, batch.order))))
+        is_kept = {CODES[kind]: iter(masks.get(kind) or repeat(1)) for kind in batch.tables}
+        order = bytes(compress(batch.order, _in_order(batch.order, is_kept)))
         tables = (t.where(masks[k]) if k in masks else t for k, t in batch.tables.items())
         return batch.with_tables(tables, order)
 
     def pieces(self, length: int) -> Iterator["Batch"]:
-        """The batch in parts of at most `length` records. Only the last one keeps `end`."""
-        if len(self) <= length:
-            yield self
-            return
-        taken = dict.fromkeys(self.tables, 0)
-        for start in range(0, len(self), length):
-            order = self.order[start : start + length]
-            tables = []
-            for kind, table in self.tables.items():
-                count = order.count(CODES[kind])
-                tables.append(table.slice(taken[kind], taken[kind] + count))
-                taken[kind] += count
-            end = self.end if start + length >= len(self) else None
-            yield self.from_tables(tables, order, header=self.header, end=end)
+        """Split the batch into parts of at most `length` records."""
+        return self.split(range(length, len(self), length))
 
     def pieces_within(self, size_bytes: int) -> Iterator["Batch"]:
         """Split the batch into parts that hold about this much at most."""
         parts = max(math.ceil(self.size_bytes() / size_bytes), 1)
         return self.pieces(max(math.ceil(len(self) / parts), 1))
 
+    def split(self, places: Sequence[int]) -> Iterator["Batch"]:
+        """Split the batch before each of these rising positions. Only the last part keeps `end`."""
+        if not places:
+            yield self
+            return
+        taken = dict.fromkeys(self.tables, 0)
+        for start, stop in zip([0, *places], [*places, None], strict=True):
+            order = self.order[start:stop]
+            tables = []
+            for kind, table in self.tables.items():
+                count = order.count(CODES[kind])
+                if count:
+                    tables.append(table.slice(taken[kind], taken[kind] + count))
+                    taken[kind] += count
+            end = self.end if stop is None else None
+            yield self.from_tables(tables, order, header=self.header, end=end)
+
     def size_bytes(self) -> int:
-        """About how much the columns hold."""
+        """Return about how much the columns hold."""
         return len(self.order) + sum(table.size_bytes() for table in self.tables.values())
 
 
@@ -152,3 +167,8 @@ class PairedBatch(Batch):
 
     __slots__ = ()
     is_paired = True
+
+
+def _in_order(order: bytes, rows: dict[int, Iterator[Any]]) -> Iterator[Any]:
+    """For each code in `order`, give the next item of that code's iterator."""
+    return map(next, map(rows.__getitem__, order))

@@ -1,19 +1,25 @@
 """Records of one kind, as columns.
 
 A number, flag or enumeration is `bytes`: a packed array of its field's `dtype`, in which the
-field's `null` stands for None if the field is optional.
-Text is `Texts`. Anything else is a list.
+field's `null` stands for None if the field is optional. Text is `Texts`. Anything else is a list.
 """
 
+import math
+import types
 from array import array
 from collections import deque
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from itertools import chain, compress, repeat
 from operator import attrgetter
 from typing import Any, NamedTuple
 
 from tracer.records.base import Record
 from tracer.records.schema import Field, enum_name, enum_number, fields, holds
+
+# A slice of a text column shares the whole column's names only if they are this few and short.
+_FEW_NAMES = 8
+_FEW_NAME_BYTES = 256
+_ITEM_BYTES = 10  # about what an item of a tuple or a dict takes in a file
 
 
 class Texts(NamedTuple):
@@ -27,22 +33,18 @@ Column = bytes | Texts | list[Any]
 
 
 def view(field: Field, data: bytes) -> Sequence[Any]:
-    """A packed column's numbers, without a copy."""
+    """Return a packed column's numbers, without a copy."""
     return memoryview(data).cast(field.code)  # type: ignore[call-overload,no-any-return]
 
 
 def pack(field: Field, values: Sequence[Any]) -> Column:
-    """A column from Python values."""
+    """Make a column of Python values."""
     if not field.optional and None in values:
         raise TypeError(f"{field.name} cannot be None")
     if field.form == "object":
         return list(values)
     if field.form == "text":
-        names = [name for name in dict.fromkeys(values) if name is not None]
-        if not all(isinstance(name, str) for name in names):
-            raise TypeError(f"{field.name} must be text")
-        codes = {name: code for code, name in enumerate(names)} | {None: field.null}
-        return Texts(array("I", map(codes.__getitem__, values)).tobytes(), names)
+        return _pack_texts(field, values)
     if field.form == "enum":
         values = [None if name is None else enum_number(field.names, name) for name in values]
     try:
@@ -51,8 +53,17 @@ def pack(field: Field, values: Sequence[Any]) -> Column:
         raise ValueError(f"{field.name} is out of the range of its type, {field.dtype}") from None
 
 
+def _pack_texts(field: Field, values: Sequence[str | None]) -> Texts:
+    names = [name for name in dict.fromkeys(values) if name is not None]
+    if not all(isinstance(name, str) for name in names):
+        raise TypeError(f"{field.name} must be text")
+    codes: dict[str | None, int] = {name: code for code, name in enumerate(names)}
+    codes[None] = field.null
+    return Texts(array(field.code, map(codes.__getitem__, values)).tobytes(), names)
+
+
 def unpack(field: Field, column: Column) -> list[Any]:
-    """A column's Python values."""
+    """Return a column's Python values."""
     if isinstance(column, list):
         return column
     null = field.null
@@ -60,13 +71,16 @@ def unpack(field: Field, column: Column) -> list[Any]:
         return [None if code == null else column.names[code] for code in view(field, column.codes)]
     numbers = list(view(field, column))
     if field.dtype == "f8":
-        return [number if number == number else None for number in numbers]
+        if not field.optional:
+            return numbers
+        return [None if math.isnan(number) else number for number in numbers]
     if field.form == "number":
-        has_nulls = field.optional and null in numbers
-        return [None if n == null else n for n in numbers] if has_nulls else numbers
-    meanings: dict[int, Any] = {
-        n: bool(n) if field.form == "flag" else enum_name(field.names, n) for n in set(numbers)
-    }
+        if field.optional and null in numbers:
+            return [None if number == null else number for number in numbers]
+        return numbers
+    meanings: dict[int, Any] = {}
+    for number in set(numbers):
+        meanings[number] = bool(number) if field.form == "flag" else enum_name(field.names, number)
     if field.optional:
         meanings[null] = None
     return list(map(meanings.__getitem__, numbers))
@@ -89,8 +103,41 @@ def _join(field: Field, parts: list[Any]) -> Column:
     return pack(field, [name for part in parts for name in unpack(field, part)])
 
 
+def _slice(field: Field, column: Column, start: int, stop: int) -> Column:
+    if isinstance(column, list):
+        return column[start:stop]
+    if isinstance(column, bytes):
+        return column[start * field.width : stop * field.width]
+    part = Texts(column.codes[start * field.width : stop * field.width], column.names)
+    if len(part.names) <= _FEW_NAMES and sum(map(len, part.names)) <= _FEW_NAME_BYTES:
+        return part
+    return pack(field, unpack(field, part))  # without the names that the slice does not use
+
+
+def _where(field: Field, column: Column, mask: bytes) -> Column:
+    if isinstance(column, bytes):
+        return array(field.code, compress(view(field, column), mask)).tobytes()
+    return pack(field, list(compress(unpack(field, column), mask)))
+
+
+def _size(column: Column) -> int:
+    if isinstance(column, Texts):
+        return len(column.codes) + sum(map(len, column.names))
+    if isinstance(column, bytes):
+        return len(column)
+    return len(column) + _ITEM_BYTES * sum(map(len, filter(None, column)))
+
+
+def _setter(kind: type[Record], name: str) -> Callable[[Any, Any], None]:
+    """Return a function that sets one field of a record, frozen as that is."""
+    slot = getattr(kind, name, None)
+    if isinstance(slot, types.MemberDescriptorType):
+        return slot.__set__
+    return lambda record, value: object.__setattr__(record, name, value)
+
+
 class Table:
-    """`length` records of one kind. Never changed.
+    """`length` records of one kind. It is never changed.
 
     Columns that are not `given` are all None, and cost nothing until `columns` is read.
     """
@@ -105,28 +152,30 @@ class Table:
 
     @property
     def columns(self) -> dict[str, Column]:
+        """A column for each field of the kind."""
         if self._columns is None:
             self._columns = {name: self.column(name) for name in fields(self.kind)}
         return self._columns
 
     def column(self, name: str) -> Column:
+        """Return one field's column, without making the others."""
         given = self.given.get(name)
         return _nulls(fields(self.kind)[name], self.length) if given is None else given
 
     @classmethod
     def of(cls, kind: type[Record], records: Sequence[Record]) -> "Table":
-        columns = {
-            name: pack(field, list(map(attrgetter(name), records)))
-            for name, field in fields(kind).items()
-        }
-        for name, column in columns.items():
-            field = fields(kind)[name]
-            if isinstance(column, list) and not all(v is None or holds(field, v) for v in column):
+        """Make a table of records. Raises TypeError or ValueError for a value that does not fit."""
+        columns = {}
+        for name, field in fields(kind).items():
+            values = list(map(attrgetter(name), records))
+            columns[name] = pack(field, values)
+            if field.form == "object" and not all(v is None or holds(field, v) for v in values):
                 raise TypeError(f"{name} must be a {field.type}")
         return cls(kind, len(records), columns)
 
     @classmethod
     def join(cls, tables: Sequence["Table"]) -> "Table":
+        """Make one table of several of the same kind."""
         if len(tables) == 1:
             return tables[0]
         kind = tables[0].kind
@@ -138,56 +187,37 @@ class Table:
         return cls(kind, sum(table.length for table in tables), columns)
 
     def values(self, name: str) -> list[Any]:
-        """One field of every record, as Python values."""
+        """Return one field of every record, as Python values."""
         return unpack(fields(self.kind)[name], self.columns[name])
 
     def numbers(self, name: str) -> Sequence[Any]:
-        """One packed column without a copy. None is still the field's `null`."""
+        """Return one packed column without a copy. None is still the field's `null`."""
         column = self.columns[name]
         assert isinstance(column, bytes)
         return view(fields(self.kind)[name], column)
 
     def records(self) -> list[Any]:
+        """Build the records."""
         # Filling the slots column by column is four times as fast as a frozen class's __init__.
         made = list(map(object.__new__, repeat(self.kind, self.length)))
         for name in self.columns:
-            deque(map(getattr(self.kind, name).__set__, made, self.values(name)), maxlen=0)
+            calls = map(_setter(self.kind, name), made, self.values(name))
+            deque(calls, maxlen=0)  # runs them all, with no loop in Python
         return made
 
     def where(self, mask: bytes) -> "Table":
-        """The records whose byte in `mask` is not zero."""
-
-        def keep(field: Field, column: Column) -> Column:
-            if isinstance(column, bytes):
-                return array(field.code, compress(view(field, column), mask)).tobytes()
-            return pack(field, list(compress(unpack(field, column), mask)))
-
-        columns = {name: keep(f, self.columns[name]) for name, f in fields(self.kind).items()}
+        """Keep the records whose byte in `mask` is not zero."""
+        kind_fields = fields(self.kind)
+        columns = {name: _where(kind_fields[name], c, mask) for name, c in self.given.items()}
         return Table(self.kind, self.length - mask.count(0), columns)
 
     def slice(self, start: int, stop: int) -> "Table":
-        def cut(field: Field, column: Column) -> Column:
-            if isinstance(column, bytes):
-                return column[start * field.width : stop * field.width]
-            if isinstance(column, Texts):
-                part = Texts(column.codes[start * 4 : stop * 4], column.names)
-                is_small = sum(map(len, part.names[:9])) <= 256 and len(part.names) <= 8
-                return part if is_small else pack(field, unpack(field, part))
-            return column[start:stop]
-
-        columns = {name: cut(fields(self.kind)[name], c) for name, c in self.given.items()}
+        """Keep the records from `start` up to, but not including, `stop`."""
+        kind_fields = fields(self.kind)
+        columns = {n: _slice(kind_fields[n], c, start, stop) for n, c in self.given.items()}
         return Table(self.kind, stop - start, columns)
 
     def size_bytes(self) -> int:
-        """About how much the columns hold."""
+        """Return about how much the columns hold."""
         absent = (f.width for name, f in fields(self.kind).items() if name not in self.given)
         return sum(map(_size, self.given.values())) + self.length * sum(absent)
-
-
-def _size(column: Column) -> int:
-    if isinstance(column, Texts):
-        return len(column.codes) + sum(map(len, column.names))
-    if isinstance(column, bytes):
-        return len(column)
-    items: Iterable[Any] = filter(None, column)
-    return len(column) + 10 * sum(map(len, items))
