@@ -1,8 +1,23 @@
 """See what the AMD GPU driver did to your job, and why.
 
-`open_trace` runs `sources` and sends their `records` to `sinks` and subscribers, under trio;
-`aio` and `sync` do the same for asyncio and a plain `with`. `read` opens a recording.
-docs/architecture.md has the floors that the modules stand on.
+Trace a command, and ask what slowed it:
+
+    file = tracer.sinks.File("app.msgpack")
+    with tracer.sync.open_trace(command=["./app"], sinks=[file]) as trace:
+        trace.wait()
+    with tracer.read("app.msgpack") as recording:
+        print(tracer.analysis.analyse(recording).summary)
+
+Where to look:
+
+    open_trace   runs a trace under trio; `aio` has it for asyncio, and `sync` for a plain `with`
+    sources      where records come from: the driver, the host, perf_event, the ROCm runtime
+    sinks        where they go: a file, a terminal, a flight recorder, Prometheus, NATS
+    records      the types of record, such as `Stall` and `Migration`
+    read         opens recordings and logs
+    analysis     turns records into a report, or into running totals
+    mark         names a step or a request from inside the job
+    testing      a simulated GPU, and the `kfd_trace` fixture's type
 """
 
 from typing import TYPE_CHECKING
@@ -14,6 +29,7 @@ if TYPE_CHECKING:
     from tracer import aio, analysis, perf, records, runtime, sinks, sources, sync, testing
     from tracer.errors import CommandError, InputError, OutputError, TracerError, UnavailableError
     from tracer.kfd.topology import list_gpus
+    from tracer.marks.job import mark
     from tracer.opening import open_trace
     from tracer.recording.reader import Recording, read
     from tracer.records.batch import Batch
@@ -44,6 +60,7 @@ else:
             "Header": "tracer.records.header",
             "Gpu": "tracer.records.header",
             "End": "tracer.records.header",
+            "mark": "tracer.marks.job",
             "read": "tracer.recording.reader",
             "Recording": "tracer.recording.reader",
             "open_trace": "tracer.opening",
@@ -73,6 +90,7 @@ __all__ = [
     "aio",
     "analysis",
     "list_gpus",
+    "mark",
     "open_trace",
     "perf",
     "read",

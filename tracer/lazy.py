@@ -1,4 +1,4 @@
-"""Names that are imported when first used, so that `--help` and `tracer.read` stay light."""
+"""Public names that are imported when first used, so that `--help` and `tracer.read` stay light."""
 
 import importlib
 import sys
@@ -7,14 +7,31 @@ from typing import Any
 
 
 def exports(package: str, homes: dict[str, str]) -> Callable[[str], Any]:
-    """A module `__getattr__`. `homes` gives the module that has each name, or that is it."""
+    """Return the `__getattr__` of a package whose public names are imported on demand.
 
-    def find(name: str) -> Any:
+    `homes` gives, for each name, the module that defines it or, for a submodule, that module
+    itself. `dir()`, tab completion and `help()` will list the package's `__all__`.
+    """
+
+    def import_name(name: str) -> Any:
         if name not in homes:
             raise AttributeError(f"module {package!r} has no attribute {name!r}")
-        module = importlib.import_module(homes[name])
-        value = module if homes[name] == f"{package}.{name}" else getattr(module, name)
+        value = importlib.import_module(homes[name])
+        if homes[name] != f"{package}.{name}":
+            value = getattr(value, name)
         setattr(sys.modules[package], name, value)
         return value
 
-    return find
+    list_public_names(package)
+    return import_name
+
+
+def list_public_names(module_name: str) -> None:
+    """Make `dir()` of a module show its `__all__`, and not whatever it happens to import."""
+    namespace = vars(sys.modules[module_name])
+
+    def public_names() -> list[str]:
+        special = [name for name in namespace if name.startswith("__")]
+        return [*namespace["__all__"], *special]
+
+    namespace["__dir__"] = public_names

@@ -8,7 +8,7 @@ from support import ROOT
 
 FLOORS = [
     "records errors text clock lazy version files redaction",
-    "kfd perf host runtime logs",
+    "kfd perf host runtime logs marks",
     "recording trace fleet",
     "analysis",
     "views export doctor",
