@@ -1,31 +1,57 @@
-"""Two reports side by side. Pids differ between runs, so figures are compared, not processes."""
+"""Two reports side by side. Pids differ between runs, so figures are compared, not processes.
+
+A finding that is missing afterwards is called gone only if the second trace could have seen it.
+"""
 
 from collections import Counter
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
 from tracer.analysis import wording
 from tracer.analysis.report import verdict
 from tracer.analysis.report.figures import FIGURES, Figure
 from tracer.analysis.report.results import Report
-from tracer.views.report import screen
-from tracer.views.report.sections import Section
-from tracer.views.style import Line
+from tracer.views.report import layout
+from tracer.views.report.background import LOWER_BOUNDS, SIMULATED
+from tracer.views.report.layout import wrapped
+from tracer.views.report.table import AT_LEAST, Column, Section, tabulate
+from tracer.views.style import BLANK, Line
 
+MAX_COUNTERS = 8
 MAX_KERNELS = 5
-_ALWAYS = ("duration", "stalled", "faults", "migrated")
-_EXACT = ("duration", "fault-p50", "fault-p99", "lost")  # that loss does not make lower bounds
+_ALWAYS_SHOWN = ("duration", "stalled", "faults", "migrated")
+_UNHARMED_BY_LOSS = ("duration", "fault-p50", "fault-p99", "lost")
+_HEADLINES = {"stalled": "Time stalled", "migrated": "Migrated memory"}
+_UNEQUAL_LENGTHS = 1.5  # from this ratio on
 
-_Row = tuple[str, Figure, float | None, float | None]
+
+class _Pair(NamedTuple):
+    """One figure of both reports. `can_lose` says that lost events make it a lower bound."""
+
+    name: str
+    figure: Figure
+    before: float | None
+    after: float | None
+    can_lose: bool
 
 
 def to_dict(before: Report, after: Report) -> dict[str, Any]:
-    def side(report: Report) -> dict[str, Any]:
-        flags = {name: getattr(report, name) for name in ("complete", "lower_bounds", "simulated")}
-        return {"summary": report.summary, **flags, "findings": _ids(report)}
+    """Return what `diff --json` prints."""
 
-    def table(rows: Iterator[_Row]) -> dict[str, Any]:
-        return {name: {"unit": f.unit, "before": old, "after": new} for name, f, old, new in rows}
+    def side(report: Report) -> dict[str, Any]:
+        return {
+            "summary": report.summary,
+            "complete": report.complete,
+            "lower_bounds": report.lower_bounds,
+            "simulated": report.simulated,
+            "findings": _ids(report),
+        }
+
+    def table(pairs: Iterator[_Pair]) -> dict[str, Any]:
+        return {
+            pair.name: {"unit": pair.figure.unit, "before": pair.before, "after": pair.after}
+            for pair in pairs
+        }
 
     return {
         "summary": _summary(before, after),
@@ -38,40 +64,54 @@ def to_dict(before: Report, after: Report) -> dict[str, Any]:
 
 
 def lines(before: Report, after: Report, *, width: int) -> list[Line]:
-    label = screen.SIMULATED * (before.simulated or after.simulated)
-    found = screen.wrapped(
-        label + _summary(before, after), width, "problem" if after.findings else "strong"
-    )
-    figures = [row for row in _figures(before, after) if row[2] or row[3] or row[0] in _ALWAYS]
-    kernels = sorted(_kernels(before, after), key=lambda row: -abs((row[3] or 0) - (row[2] or 0)))
-    for title, rows, limit in (
-        ("Figure", figures, len(figures)),
-        ("Counter", list(_counters(before, after)), 8),
-        ("Time in kernel", kernels, MAX_KERNELS),
-    ):
-        cells = []
-        for name, figure, old, new in rows[:limit]:
-            bounded = title != "Counter" and name not in _EXACT
-            values = [
-                "≥" * (bounded and report.lower_bounds and value is not None) + figure.format(value)
-                for report, value in ((before, old), (after, new))
-            ]
-            cells.append([name, *values, _change(old, new)])
-        if cells:
-            section = Section(
-                [title, "Before", "After", "Change"], "<>>>", cells, len(rows) - len(cells)
-            )
-            found += [Line(""), *screen.table(section, width=width)]
-    found.append(Line(""))
-    for name, report in ("Before", before), ("After", after):
-        found += screen.wrapped(f"{name}: {report.summary}", width, hanging=2)
-    cautions = [screen.LOWER_BOUNDS] * (before.lower_bounds or after.lower_bounds)
-    short, long = sorted(FIGURES["duration"].read(report) or 0 for report in (before, after))
-    if long > 1.5 * short:
-        cautions.append(
-            "The two differ in length, so totals compare only if they cover the same work."
-        )
-    return found + screen.wrapped(" ".join(cautions), width, "aside")
+    """Return the comparison for a terminal that is `width` columns wide."""
+    summary = _summary(before, after)
+    if before.simulated or after.simulated:
+        summary = SIMULATED + summary
+    found = wrapped(summary, width, "problem" if after.findings else "strong")
+    for section in _sections(before, after):
+        if section.rows:
+            found += [BLANK, *layout.table(section, width)]
+    found.append(BLANK)
+    found += wrapped(f"Before: {before.summary}", width, hanging=2)
+    found += wrapped(f"After: {after.summary}", width, hanging=2)
+    return found + wrapped(" ".join(_cautions(before, after)), width, "aside")
+
+
+def _sections(before: Report, after: Report) -> Iterator[Section]:
+    def spell(pair: _Pair, value: float | None, report: Report) -> str:
+        text = pair.figure.format(value)
+        if pair.can_lose and report.lower_bounds and value is not None:
+            return AT_LEAST + text
+        return text
+
+    def section(title: str, pairs: Sequence[_Pair], limit: int) -> Section:
+        columns: list[Column[_Pair]] = [
+            Column(title, lambda pair: pair.name, is_number=False),
+            Column("Before", lambda pair: spell(pair, pair.before, before)),
+            Column("After", lambda pair: spell(pair, pair.after, after)),
+            Column("Change", lambda pair: _change(pair.before, pair.after)),
+        ]
+        return tabulate(pairs, columns, limit)
+
+    figures = [
+        pair
+        for pair in _figures(before, after)
+        if pair.before or pair.after or pair.name in _ALWAYS_SHOWN
+    ]
+    kernels = list(_kernels(before, after))
+    kernels.sort(key=lambda pair: -abs((pair.after or 0) - (pair.before or 0)))
+    yield section("Figure", figures, len(figures))
+    yield section("Counter", list(_counters(before, after)), MAX_COUNTERS)
+    yield section("Time in GPU kernel", kernels, MAX_KERNELS)
+
+
+def _cautions(before: Report, after: Report) -> Iterator[str]:
+    if before.lower_bounds or after.lower_bounds:
+        yield LOWER_BOUNDS
+    shorter, longer = sorted(FIGURES["duration"].read(report) or 0 for report in (before, after))
+    if longer > _UNEQUAL_LENGTHS * shorter:
+        yield "The two differ in length, so totals compare only if they cover the same work."
 
 
 def _ids(report: Report) -> list[str]:
@@ -80,10 +120,8 @@ def _ids(report: Report) -> list[str]:
 
 def _summary(before: Report, after: Report) -> str:
     old, new = _ids(before), _ids(after)
-    # What could not be seen afterwards has not been shown to be gone.
-    blind = {note.title for note in after.notes if note.id in verdict.BLIND} - {
-        n.title for n in before.notes
-    }
+    blind = {note.title for note in after.notes if note.id in verdict.BLIND}
+    blind -= {note.title for note in before.notes}
     groups = {
         "New": [id_ for id_ in new if id_ not in old],
         "Not seen, but could not have been" if blind else "Gone": [
@@ -93,7 +131,7 @@ def _summary(before: Report, after: Report) -> str:
     }
     parts = [f"{label}: {wording.listing(ids)}." for label, ids in groups.items() if ids]
     parts = parts or ["Neither has a finding."]
-    for name, noun in ("stalled", "Time stalled"), ("migrated", "Migrated memory"):
+    for name, noun in _HEADLINES.items():
         figure = FIGURES[name]
         was, now = figure.read(before), figure.read(after)
         if was is not None and now is not None and was != now:
@@ -102,40 +140,55 @@ def _summary(before: Report, after: Report) -> str:
     return " ".join(parts)
 
 
-def _figures(before: Report, after: Report) -> Iterator[_Row]:
+def _figures(before: Report, after: Report) -> Iterator[_Pair]:
     for name, figure in FIGURES.items():
-        yield name, figure, figure.read(before), figure.read(after)
+        can_lose = name not in _UNHARMED_BY_LOSS
+        yield _Pair(name, figure, figure.read(before), figure.read(after), can_lose)
 
 
-def _counters(before: Report, after: Report) -> Iterator[_Row]:
-    sides: list[dict[str, float]] = [{}, {}]
+def _counters(before: Report, after: Report) -> Iterator[_Pair]:
+    old: dict[str, float] = {}
+    new: dict[str, float] = {}
     units = {}
-    for side, report in zip(sides, (before, after), strict=True):
+    for totals, report in (old, before), (new, after):
         for counter in (counter for host in report.hosts for counter in host.counters):
             units[counter.name] = counter.unit
             if counter.total is not None:
-                side[counter.name] = side.get(counter.name, 0) + counter.total
+                totals[counter.name] = totals.get(counter.name, 0) + counter.total
     for name, unit in units.items():
-        figure = FIGURES["duration" if unit == "ns" else "faults"]
-        yield name, figure, sides[0].get(name), sides[1].get(name)
+        figure = FIGURES["duration" if unit == "ns" else "faults"]  # for its unit alone
+        yield _Pair(name, figure, old.get(name), new.get(name), can_lose=False)
 
 
-def _kernels(before: Report, after: Report) -> Iterator[_Row]:
-    old, new = Counter[str](), Counter[str]()
-    for side, report in (old, before), (new, after):
-        for calls in (calls for process in report.processes for calls in process.kernels):
-            side[calls.name or "(unnamed)"] += calls.total_ns
+def _kernels(before: Report, after: Report) -> Iterator[_Pair]:
+    """Yield the time in each kernel. It is unknown for a report that has no kernels at all."""
+    old, new = _time_in_kernels(before), _time_in_kernels(after)
     for name in {**old, **new}:
-        yield name, FIGURES["kernel-time"], old[name] if old else None, new[name] if new else None
+        times = old[name] if old else None, new[name] if new else None
+        yield _Pair(name, FIGURES["kernel-time"], *times, can_lose=True)
+
+
+def _time_in_kernels(report: Report) -> Counter[str]:
+    times = Counter[str]()
+    for process in report.processes:
+        for calls in process.kernels:
+            times[calls.name or "(unnamed)"] += calls.total_ns
+    return times
 
 
 def _change(old: float | None, new: float | None) -> str:
     if old is None or new is None:
         return ""
-    if old == new or not old:
-        return "same" if old == new else "new"
-    percent = 100 * (new - old) / old
-    percent = max(percent, -99.9) if new else percent
-    if percent >= 900:
+    if old == new:
+        return "same"
+    if old == 0:
+        return "new"
+    if new == 0:
+        return "-100%"
+    if new / old >= 10:
         return f"{new / old:,.0f} times"
-    return f"{percent:+.{1 if abs(percent) < 10 or (new and percent < -99) else 0}f}%"
+    # Only what is all gone may read as -100%.
+    percent = max(100 * (new - old) / old, -99.9)
+    if abs(percent) < 10 or percent < -99:
+        return f"{percent:+.1f}%"
+    return f"{percent:+.0f}%"

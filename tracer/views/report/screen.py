@@ -1,47 +1,66 @@
-"""A report as lines for a terminal. It gives up detail, the least important first, to fit."""
+"""A report as lines for a terminal.
 
-import sys
-import textwrap
+The answer comes first, then the incidents in order, the tables, and what could not be seen. To fit
+a screen, the report is laid out again and again with less detail, giving up the least important
+first.
+"""
+
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from rich.cells import cell_len, set_cell_size
-
-from tracer.analysis.report.results import Finding, Report
+from tracer.analysis.report.results import Finding, Incident, Report
 from tracer.analysis.report.verdict import BLIND
-from tracer.text import format_duration, plural, printable
-from tracer.views.report.sections import Section, remarks, scope, sections
-from tracer.views.style import BLANK, Line, Style
+from tracer.text import format_duration, plural
+from tracer.views.report import background, layout, stall_tables
+from tracer.views.report.background import LOWER_BOUNDS, REQUESTED, Remark
+from tracer.views.report.layout import ALL, wrapped
+from tracer.views.report.sections import sections
+from tracer.views.report.subjects import Subjects
+from tracer.views.style import BLANK, Line
 
-ALL = sys.maxsize // 8
-LOWER_BOUNDS = "Events are or may be missing, so totals are lower bounds (≥)."
-REQUESTED = "Sizes of migrations are what was requested; less may have moved."
-SIMULATED = "[simulated] "
 # Notes whose cause `record` has already told of.
 _SAID = ("notice", "partial-coverage", "text-log", "xnack-off", *BLIND)
+_LINES_OF_EVIDENCE = 5
 
 
 class _Detail(NamedTuple):
-    explained: int  # findings that get their evidence and advice
-    rows: int  # of each table
-    tables: int
+    """How much of each part is shown."""
+
+    explained: int = ALL  # findings that get their evidence and advice
+    rows: int = ALL  # of each table
+    tables: int = ALL
+    incidents: int = ALL
+    log_lines: int = ALL  # of each finding
+
+    @property
+    def is_full(self) -> bool:
+        return self.rows == ALL
+
+    def lines(self, most: int) -> int:
+        """Return how many lines a sentence may take, if `most` is its limit on a screen."""
+        return ALL if self.is_full else most
 
 
+# From the most detail to the least.
 _DETAILS = [
-    *(_Detail(ALL, rows, ALL) for rows in (10, 5, 3)),
-    *(_Detail(3, rows, ALL) for rows in (3, 2)),
-    *(_Detail(3, 2, tables) for tables in (8, 7, 6, 5, 4)),
-    *(_Detail(2, 2, tables) for tables in (4, 3)),
-    *(_Detail(1, 2, tables) for tables in (4, 3)),
-    *(_Detail(1, 1, tables) for tables in (3, 2, 1)),
+    *(_Detail(ALL, rows, ALL, incidents=20, log_lines=rows) for rows in (10, 5, 3)),
+    *(_Detail(3, rows, ALL, incidents=12, log_lines=rows) for rows in (3, 2)),
+    *(_Detail(3, 2, tables, incidents=8, log_lines=1) for tables in (8, 7, 6, 5, 4)),
+    *(_Detail(2, 2, tables, incidents=8, log_lines=1) for tables in (4, 3)),
+    *(_Detail(1, 2, tables, incidents=6, log_lines=1) for tables in (4, 3)),
+    *(_Detail(1, 1, tables, incidents=4, log_lines=1) for tables in (3, 2)),
+    *(_Detail(1, 1, 1, incidents=incidents, log_lines=0) for incidents in (4, 2, 0)),
 ]
+_SHORT = _Detail(explained=1, rows=3, tables=1, incidents=0, log_lines=3)
 
 
 def full(report: Report, *, width: int) -> list[Line]:
-    return list(_lines(report, _Detail(ALL, ALL, ALL), width))
+    """Return all of a report, in lines of at most `width` columns."""
+    return list(_lines(report, _Detail(), width))
 
 
 def fitted(report: Report, *, width: int, height: int) -> list[Line]:
+    """Return as much of a report as fits in `height` lines."""
     for detail in _DETAILS:
         lines = list(_lines(report, detail, width))
         if len(lines) <= height:
@@ -50,144 +69,147 @@ def fitted(report: Report, *, width: int, height: int) -> list[Line]:
 
 
 def short(report: Report, *, width: int) -> list[Line]:
-    """The answer and the main totals, for the end of a recording."""
-    told = any(report.summary == f"{note.title}." for note in report.notes)
-    lines = [] if told else list(_answer(report, _Detail(1, 3, 1), width))
+    """Return the answer and the main totals, for the end of a recording."""
+    lines: list[Line] = []
+    if not any(_is_answer(report, note) for note in report.notes):
+        lines += _answer(report, _SHORT, width)
     if any(p.stalls or p.faults or p.migrations for p in report.processes):
-        lines += _table(sections(report, 2)[0], width, wrap=False)
-        lines += wrapped(LOWER_BOUNDS, width, "aside") if report.lower_bounds else []
-    if kernels := [calls for process in report.processes for calls in process.kernels]:
-        dispatches = plural(sum(calls.count for calls in kernels), "dispatch", "dispatches")
-        total, most = (
-            sum(calls.total_ns for calls in kernels),
-            max(kernels, key=lambda calls: calls.total_ns),
-        )
-        text = f"Kernels: {dispatches} took {format_duration(total)}"
-        text += f", most in {most.name}" if most.name else ""
-        lines += wrapped(text, width, most=1)
-    for label, text in remarks(report, 2)[:2]:
-        lines += wrapped(f"{label}: {text}", width, hanging=2, most=2)
+        totals = stall_tables.processes(Subjects(report, fold_healthy=True), 2)
+        lines += layout.table(totals, width, keep_all=False)
+        if report.lower_bounds:
+            lines += wrapped(LOWER_BOUNDS, width, "aside")
+    lines += wrapped(_kernels_sentence(report), width, most=1)
+    lines += _remarks(background.counts(report, 2)[:2], width, most=2)
     for note in [note for note in report.notes if note.id not in _SAID][:3]:
         lines += wrapped(f"{note.title}. {note.advice}", width, hanging=2, most=3)
     return lines
 
 
-def table(section: Section, *, width: int) -> list[Line]:
-    return list(_table(section, width, wrap=True))
+def _kernels_sentence(report: Report) -> str:
+    kernels = [calls for process in report.processes for calls in process.kernels]
+    if not kernels:
+        return ""
+    dispatches = plural(sum(calls.count for calls in kernels), "dispatch", "dispatches")
+    text = f"Kernels: {dispatches} took {format_duration(sum(c.total_ns for c in kernels))}"
+    longest = max(kernels, key=lambda calls: calls.total_ns)
+    return f"{text}, most in {longest.name}" if longest.name else text
 
 
 def _lines(report: Report, detail: _Detail, width: int) -> Iterator[Line]:
-    everything = detail.rows == ALL
-    yield from _answer(report, detail, width)
-    yield BLANK
-    yield from wrapped(scope(report), width, "aside", most=ALL if everything else 1)
-    tables = sections(report, detail.rows)
-    for number, section in enumerate(tables[: detail.tables]):
-        yield from [BLANK] * bool(number)
-        yield from _table(section, width, wrap=everything)
-    found = remarks(report, detail.rows) if detail.tables > 3 else []
-    asides = [LOWER_BOUNDS] * report.lower_bounds
-    asides += [REQUESTED] * any(process.migrations for process in report.processes)
-    if len(tables) > detail.tables or any(section.more for section in tables):
-        asides += [] if everything else ["--full shows more."]
-    yield from [BLANK] * bool(found or report.notes or asides)
-    for label, text in found:
-        yield from wrapped(f"{label}: {text}", width, hanging=2, most=ALL if everything else 2)
-    notes = [note for note in report.notes if everything or report.summary != f"{note.title}."]
-    shown = max(detail.rows, 2) + 1
-    for note in notes[:shown]:
-        parts = f"Note: {note.title.rstrip('.')}.", note.evidence * everything, note.advice
-        most = ALL if everything else 3 if detail.rows > 1 else 1
-        yield from wrapped(" ".join(filter(None, parts)), width, hanging=2, most=most)
-    if len(notes) > shown:
-        asides.insert(
-            0, f"{plural(len(notes) - shown, 'more note is', 'more notes are')} in --full."
-        )
-    yield from wrapped(" ".join(asides), width, "aside")
+    tables = sections(report, detail.rows, fold_healthy=not detail.is_full)
+    drawn = [
+        list(layout.table(section, width, keep_all=detail.is_full))
+        for section in tables[: detail.tables]
+    ]
+    # Someone who asks for groups wants them before anything else.
+    groups = drawn.pop(0) if report.groups else []
+    scope = wrapped(background.scope(report), width, "aside", most=detail.lines(1))
+    is_cut = len(tables) > detail.tables or any(section.more for section in tables)
+    paragraphs = [
+        groups,
+        list(_answer(report, detail, width)),
+        list(_incidents(report, detail, width)),
+        scope + (drawn.pop(0) if drawn else []),
+        *drawn,
+        list(_closing(report, detail, width, is_cut=is_cut)),
+    ]
+    for number, paragraph in enumerate(filter(None, paragraphs)):
+        if number:
+            yield BLANK
+        yield from paragraph
+
+
+def _is_answer(report: Report, note: Finding) -> bool:
+    """Return whether a note is the report's summary, as when nothing at all could be seen."""
+    return report.summary == f"{note.title}."
 
 
 def _answer(report: Report, detail: _Detail, width: int) -> Iterator[Line]:
-    label = SIMULATED * report.simulated
     if not report.findings:
-        yield from wrapped(label + report.summary, width, "strong")
+        yield from wrapped(background.labelled(report, report.summary), width, "strong")
         for note in report.notes:
-            if report.summary == f"{note.title}.":
+            if _is_answer(report, note):
                 yield from wrapped(f"{note.evidence} {note.advice}", width, indent=2)
         return
     shown = max(detail.explained, detail.rows + 2)
     for number, finding in enumerate(report.findings[:shown]):
-        yield from wrapped(f"{label}{finding.title}. [{finding.id}]", width, "problem", hanging=2)
+        title = background.labelled(report, f"{finding.title}. [{finding.id}]")
+        if finding.proven:
+            title += " [proven]"
+        yield from wrapped(title, width, "problem", hanging=2)
         if number < detail.explained:
-            yield from _explanation(finding, detail.rows, width)
-    if more := report.findings[shown:]:
-        ids = ", ".join(dict.fromkeys(finding.id for finding in more))
-        yield from wrapped(f"And {plural(len(more), 'more finding')}: {ids}", width, "problem")
+            yield from _explanation(finding, detail, width)
+    others = report.findings[shown:]
+    if others:
+        ids = ", ".join(dict.fromkeys(finding.id for finding in others))
+        yield from wrapped(f"And {plural(len(others), 'more finding')}: {ids}", width, "problem")
 
 
-def _explanation(finding: Finding, rows: int, width: int) -> Iterator[Line]:
-    most = ALL if rows == ALL else 5
+def _explanation(finding: Finding, detail: _Detail, width: int) -> Iterator[Line]:
+    most = detail.lines(_LINES_OF_EVIDENCE)
     yield from wrapped(f"Evidence: {finding.evidence}", width, indent=2, hanging=2, most=most)
-    for text in finding.kernel_log[:rows]:
-        yield from wrapped(
-            f"Log: {text}", width, "aside", indent=2, hanging=2, most=ALL if rows == ALL else 1
-        )
+    yield from _log_lines(finding.kernel_log[: detail.log_lines], width, detail.lines(1), indent=2)
     yield from wrapped(f"Advice: {finding.advice}", width, indent=2, hanging=2)
 
 
-def wrapped(
-    text: str,
-    width: int,
-    style: Style = "plain",
-    *,
-    indent: int = 0,
-    hanging: int = 0,
-    most: int = ALL,
-) -> list[Line]:
-    lines = textwrap.wrap(
-        printable(text[:4096]),
-        width,
-        initial_indent=" " * indent,
-        subsequent_indent=" " * (indent + hanging),
-        break_on_hyphens=False,
-        max_lines=most,
-        placeholder=" ...",
-    )
-    return [Line(line, style) for line in lines]
+def _log_lines(texts: Sequence[str], width: int, most: int, *, indent: int) -> Iterator[Line]:
+    for text in texts:
+        yield from wrapped(f"Log: {text}", width, "aside", indent=indent, hanging=2, most=most)
 
 
-def _cut(text: str, width: int) -> str:
-    return text if cell_len(text) <= width else set_cell_size(text, width - 3) + "..."
+def _incidents(report: Report, detail: _Detail, width: int) -> Iterator[Line]:
+    """List the incidents. Of too many, the first show how it began and the last how it ended."""
+    incidents = report.incidents
+    if not incidents or not detail.incidents:
+        return
+    yield Line("What happened, in order", "strong")
+    left_out = max(len(incidents) - detail.incidents, 0)
+    first = detail.incidents // 2 if left_out else len(incidents)
+    quoted = {text for finding in report.findings for text in finding.kernel_log}
+    with_host = background.has_several_hosts(report)
+
+    def listed(incident: Incident) -> Iterator[Line]:
+        text = background.incident_text(incident, with_host=with_host)
+        text = f"{background.incident_time(incident)}  {text}"
+        yield from wrapped(text, width, indent=2, hanging=2, most=detail.lines(3))
+        if detail.is_full and not quoted.issuperset(incident.lines):
+            yield from _log_lines(incident.lines, width, ALL, indent=4)
+
+    for incident in incidents[:first]:
+        yield from listed(incident)
+    if left_out:
+        yield Line(f"  ... and {left_out:,} more, which --full lists", "aside")
+    for incident in incidents[first + left_out :]:
+        yield from listed(incident)
 
 
-def _widths(rows: Sequence[Sequence[str]], count: int, width: int) -> tuple[list[int], str]:
-    """The columns and the gap between them. The widest, which holds names, gives way."""
-    widths = [max(cell_len(row[column]) for row in rows) for column in range(count)]
-    gap = (
-        "  " if sum(sorted(widths)[:-1]) + min(max(widths), 18) + 2 * (count - 1) <= width else " "
-    )
-    for _ in range(3):
-        excess, widest = sum(widths) + len(gap) * (count - 1) - width, widths.index(max(widths))
-        if excess > 0 and widths[widest] > 14:
-            widths[widest] = max(widths[widest] - excess, 14)
-    return widths, gap
+def _closing(report: Report, detail: _Detail, width: int, *, is_cut: bool) -> Iterator[Line]:
+    """Yield the remarks, the notes on what could not be seen, and how to read the figures."""
+    if detail.tables > 3:
+        yield from _remarks(background.counts(report, detail.rows), width, detail.lines(2))
+    if detail.tables > 1:
+        yield from _remarks(background.versions(report, detail.rows), width, detail.lines(3))
+    notes = [note for note in report.notes if detail.is_full or not _is_answer(report, note)]
+    shown = max(detail.rows, 2) + 1
+    for note in notes[:shown]:
+        evidence = note.evidence if detail.is_full else ""
+        text = " ".join(filter(None, [f"Note: {note.title.rstrip('.')}.", evidence, note.advice]))
+        yield from wrapped(text, width, hanging=2, most=detail.lines(3 if detail.rows > 1 else 1))
+    asides = []
+    if len(notes) > shown:
+        asides.append(f"{plural(len(notes) - shown, 'more note is', 'more notes are')} in --full.")
+    if report.lower_bounds:
+        asides.append(LOWER_BOUNDS)
+    if any(process.migrations for process in report.processes):
+        asides.append(REQUESTED)
+    if detail.is_full:
+        meanings = background.trigger_meanings(report)
+        asides += (f"The trigger {trigger} means that {text}." for trigger, text in meanings)
+    elif is_cut or (report.incidents and not detail.incidents):
+        asides.append("--full shows more.")
+    yield from wrapped(" ".join(asides), width, "aside")
 
 
-def _table(section: Section, width: int, *, wrap: bool) -> Iterator[Line]:
-    count = len(section.headings)
-    rows = [[printable(cell[:4096]) for cell in row] for row in (section.headings, *section.rows)]
-    if section.more:
-        rows[0][0] += f" (+{section.more:,})"
-    widths, gap = _widths(rows, count, width)
-    for number, row in enumerate(rows):
-        cells, remark = [], "".join(row[count:])
-        for text, room, align in zip(row, widths, section.align, strict=False):
-            cut = _cut(text, room)
-            if wrap and cut != text:
-                remark = f"{text}; {remark}".removesuffix("; ")
-            padding = " " * (room - cell_len(cut))
-            cells.append(cut + padding if align == "<" else padding + cut)
-        line = gap.join(cells)
-        if remark and cell_len(line) + 2 + cell_len(remark) <= width:
-            line, remark = f"{line}  {remark}", ""
-        yield Line(line.rstrip(), "plain" if number else "strong")
-        yield from wrapped(remark, width, "aside", indent=2, most=ALL if wrap else 1)
+def _remarks(remarks: Sequence[Remark], width: int, most: int) -> Iterator[Line]:
+    for label, text in remarks:
+        yield from wrapped(f"{label}: {text}", width, hanging=2, most=most)
