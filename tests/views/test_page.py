@@ -10,7 +10,7 @@ from support.report import BASE, HOSTILE, MIB, MS, S, fault, in_order, move, pin
 
 # The class of what is drawn at each of 900 points along a line across a picture.
 ACROSS = """([picture, height]) => {
-    picture.scrollIntoView();
+    picture.scrollIntoView({block: 'center'});
     const box = picture.querySelector('rect.lane').getBoundingClientRect();
     return Array.from({length: 900}, (_, step) => document.elementFromPoint(
         box.left + box.width * (step + 0.5) / 900, box.top + box.height * height
@@ -77,7 +77,7 @@ def test_a_fast_ping_pong_of_one_page_among_gigabytes_is_plain(show):
 
 def test_faults_are_drawn_where_nothing_migrates(show):
     page = show([e for n in range(100) for e in fault(n * 100 * MS, BASE + n * MIB)])
-    assert page.locator("path.fault").bounding_box()["height"] > 200
+    assert page.locator("path.fault:not(.area)").bounding_box()["height"] > 200
 
 
 def test_hostile_names_stay_text(show):
