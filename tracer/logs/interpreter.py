@@ -1,0 +1,347 @@
+"""One log's lines in, incidents out.
+
+A failure takes many lines, and only the first says what it is. So for each GPU the interpreter
+remembers the fault whose lines are still coming, and which incident a line that names a process
+is about. GPUs are told apart by PCI address, since their lines interleave.
+
+Two kinds of first line are held back. A fault's waits for the next line, which names its process
+and so decides its burst. A hung task's waits for a stack frame that is the driver's.
+
+A GPU that is being reset answers nothing, so the hangs that it reports meanwhile are
+after-effects. They become lines of the reset, and no incidents.
+"""
+
+import re
+from collections.abc import Sequence
+from typing import TypeVar
+
+import attrs
+
+from tracer.logs import patterns
+from tracer.logs.faults import Fault
+from tracer.logs.incident import Incident, Witness
+from tracer.logs.incident_list import IncidentList, is_same_gpu
+from tracer.logs.patterns import Message, Role
+from tracer.logs.versions import BootFacts
+from tracer.records import KernelLog
+from tracer.records.header import Gpu
+from tracer.text import MINUTE_NS, SECOND_NS
+
+_T = TypeVar("_T")
+
+MAX_GPUS = 256
+MAX_UNEXPLAINED = 10
+_FAULTS_KEPT = 2
+_MAX_STACK_LINES = 64
+
+# How long after a failure the driver's clean-up can still be its after-effect.
+AFTERMATH_NS = MINUTE_NS
+# The lines of one fault come within microseconds, but `dmesg -H` knows only the minute.
+_LONGEST_FAULT_NS = MINUTE_NS + SECOND_NS
+
+_HANGS = ("scheduler-hang", "smu-hang", "ring-timeout")
+_FAILURES = ("vm-fault", "gpu-reset", *_HANGS)
+# The driver's `enum AMDGPU_RESET_SRCS`, in the words of its reset event.
+_RESET_SOURCES = {
+    "1": "job hang",
+    "2": "RAS error",
+    "3": "MES hang",
+    "4": "HWS hang",
+    "5": "user trigger",
+    "6": "user queue hang",
+}
+_FACTS = ("block", "buffer", "hot", "seconds", "total", "vram_lost")
+_ALARMING = re.compile(
+    r"(?i)\b(?:error|fail(?:ed|ure)?|fault|fatal|timeout|timed out|illegal)\b|_FAULT"
+)
+_DISPLAY = re.compile(
+    r"(?i)dm_|dmub|dmcub|\bdcn?\d*_|crtc|flip_done|REG_WAIT|edid|hdcp|displ|\bdp_"
+)
+
+
+@attrs.define
+class _OpenFault:
+    """A fault whose lines may still come. `incident` is None while its first line is held back."""
+
+    draft: Incident
+    details: Fault
+    lines: list[str]
+    incident: Incident | None = None
+    is_proven: bool = True  # False while all that we have is a line that names a process
+
+
+@attrs.define
+class Unexplained:
+    """The driver's lines that sound like trouble and match no pattern: a count, and the first."""
+
+    count: int = 0
+    lines: list[str] = attrs.field(factory=list)
+
+
+class Interpreter:
+    """Reads the lines of one witness, in the order in which they were written."""
+
+    def __init__(
+        self, incidents: IncidentList, witness: Witness, boot: BootFacts, unexplained: Unexplained
+    ) -> None:
+        self.gpus: Sequence[Gpu] = ()
+        self._incidents, self._witness = incidents, witness
+        self._boot, self._unexplained = boot, unexplained
+        self._faults: dict[str | None, _OpenFault] = {}
+        self._latest: dict[str | None, Incident] = {}  # by GPU; the most recent is last
+        self._addresses: set[str] = set()  # of the GPUs that the driver has spoken of
+        self._hung_task: Incident | None = None
+        self._stack_lines = 0
+
+    def add(self, line: KernelLog) -> None:
+        """Take in the next line."""
+        is_runtime = line.source == "runtime"
+        message = patterns.match_runtime(line.text) if is_runtime else patterns.match(line.text)
+        address = message.pci_address if message else patterns.pci_address(line.text)
+        if address and len(self._addresses) < MAX_GPUS:
+            self._addresses.add(address)
+        if message is None:
+            self._note_unmatched(line)
+        elif message.pattern.role is Role.VERSION:
+            self._boot.add(message.fields)
+        elif message.pattern.role is Role.PROCESS:
+            self._name_process(message, line)
+        elif message.pattern.id == "vm-fault":
+            self._add_fault_line(message, line)
+        elif message.pattern.id == "hung-task":
+            self._add_hung_task_line(message, line)
+        else:
+            self.flush()
+            self._faults.pop(address, None)
+            self._add_other(message, line)
+
+    def flush(self) -> None:
+        """Stop waiting for the line that names a fault's process."""
+        for fault in self._faults.values():
+            self._record_fault(fault)
+
+    def _draft(self, message: Message, line: KernelLog) -> Incident:
+        fields = message.fields
+        draft = Incident(
+            id=message.pattern.id or "vm-fault",
+            time_ns=line.time_ns,
+            stamp=line.stamp,
+            pci_address=message.pci_address or fields.get("device"),
+            cause=fields.get("cause") or fields.get("ring") or message.pattern.cause,
+        )
+        _take_process(draft, fields)
+        if "source" in fields:
+            draft.cause = _RESET_SOURCES.get(fields["source"])
+        if "pasid" in fields:
+            draft.pasid = int(fields["pasid"])
+        if "node" in fields:
+            draft.node = int(fields["node"])
+        for gpu in self.gpus:
+            by_node = draft.node is not None and gpu.node == draft.node
+            if by_node or (draft.pci_address and gpu.pci_address == draft.pci_address):
+                draft.gpu_ids += (gpu.gpu_id,)
+                draft.pci_address = gpu.pci_address
+        return draft
+
+    def _record(self, draft: Incident, known: Incident | None, occurrences: int) -> Incident:
+        incident = self._incidents.record(draft, self._witness, known, occurrences)
+        _put_last(self._latest, draft.pci_address, incident)
+        return incident
+
+    def _add_fault_line(self, message: Message, line: KernelLog) -> None:
+        role, address = message.pattern.role, message.pci_address
+        fault = self._faults.get(address)
+        if fault and not _is_within(fault.draft.time_ns, line.time_ns, _LONGEST_FAULT_NS):
+            fault = None
+        if role is Role.OCCURS or fault is None or fault.details.repeats(message.fields):
+            self._close_fault(address)
+            if role is Role.DETAIL:
+                return
+            fault = _OpenFault(self._draft(message, line), Fault(), [])
+            _put_last(self._faults, address, fault)
+        fault.is_proven = True
+        fault.details.learn(message.fields)
+        self._keep_fault_line(fault, line)
+        if role is not Role.OCCURS or "pid" in message.fields:
+            self._record_fault(fault)
+
+    def _close_fault(self, address: str | None) -> None:
+        """Close the fault of one GPU, because its next one begins."""
+        fault = self._faults.pop(address, None)
+        if fault:
+            self._record_fault(fault)
+
+    def _keep_fault_line(self, fault: _OpenFault, line: KernelLog) -> None:
+        if fault.incident is None:
+            fault.lines.append(line.text)
+        elif any(fault.details is kept for kept in fault.incident.faults):
+            fault.incident.keep_line(line.text)
+            self._incidents.changed[fault.incident] = None
+
+    def _record_fault(self, fault: _OpenFault) -> None:
+        if fault.incident or not fault.is_proven:
+            return
+        known = self._incidents.find(fault.draft, self._witness)
+        incident = fault.incident = self._record(fault.draft, known, 1)
+        if fault.draft.pid is not None:
+            incident.pid = fault.draft.pid  # the driver's event names only a thread
+        first = incident.fault
+        is_complete = first.address is not None and first.client is not None
+        if len(incident.faults) < _FAULTS_KEPT and not is_complete:
+            incident.faults.append(fault.details)
+            for text in fault.lines:
+                incident.keep_line(text)
+
+    def _name_process(self, message: Message, line: KernelLog) -> None:
+        address = message.pci_address
+        fault = self._faults.get(address)
+        latest = self._latest_on(address)
+        if "kernel" in message.fields:  # the runtime names the kernel that it aborted
+            self.flush()
+            latest = self._latest_on(address)
+            if latest:
+                latest.facts.setdefault("kernel", message.fields["kernel"])
+                latest.keep_line(line.text)
+        elif fault and fault.draft.pid is None and fault.details.address is None:
+            _take_process(fault.draft, message.fields)
+            self._keep_fault_line(fault, line)
+            self._record_fault(fault)
+            if fault.incident and fault.incident.pid is None:
+                _take_process(fault.incident, message.fields)
+        elif latest and latest.id == "ring-timeout":
+            if latest.pid is None:
+                _take_process(latest, message.fields)
+                latest.keep_line(line.text)
+                self._incidents.changed[latest] = None
+        else:  # a paste that begins inside a fault; only the fault's next line makes it count
+            self._close_fault(address)
+            held = _OpenFault(self._draft(message, line), Fault(), [line.text], is_proven=False)
+            _put_last(self._faults, address, held)
+
+    def _latest_on(self, address: str | None) -> Incident | None:
+        if address is None:
+            return next(reversed(self._latest.values()), None)
+        return self._latest.get(address) or self._latest.get(None)
+
+    def _add_hung_task_line(self, message: Message, line: KernelLog) -> None:
+        if message.pattern.role is Role.OCCURS:
+            self._hung_task, self._stack_lines = self._draft(message, line), 0
+            self._hung_task.facts["seconds"] = message.fields["seconds"]
+            self._hung_task.keep_line(line.text)
+            return
+        task = self._hung_task
+        self._stack_lines += 1
+        if task is None or self._stack_lines > _MAX_STACK_LINES:
+            return
+        if not _is_within(task.time_ns, line.time_ns, 2 * SECOND_NS):
+            return
+        known = self._incidents.find(task, self._witness)
+        incident = self._record(task, known, 1 if self._stack_lines == 1 else 0)
+        incident.facts["seconds"] = task.facts["seconds"]
+        incident.facts.setdefault("function", message.fields["function"])
+        incident.keep_line(line.text)
+
+    def _add_other(self, message: Message, line: KernelLog) -> None:
+        draft, role = self._draft(message, line), message.pattern.role
+        is_of_a_gpu = bool(draft.gpu_ids) or draft.pci_address in self._addresses
+        if "device" in message.fields and not is_of_a_gpu:
+            return
+        earlier = self._failure_behind(draft, role)
+        if earlier:
+            earlier.keep_line(line.text)
+            told = earlier.witnesses.get(self._witness)
+            if told and earlier.id == "gpu-reset":  # a dead GPU goes on complaining
+                told.last_ns = max(told.last_ns, line.time_ns or 0)
+            return
+        if draft.id != "gpu-reset":
+            known = self._incidents.find(draft, self._witness)
+        elif role is Role.OCCURS:
+            known = self._incidents.find_reset_start(draft, self._witness)
+        else:
+            known = self._incidents.find_reset_under_way(draft, self._witness)
+        if known is None and role is Role.DETAIL:
+            return
+        incident = self._record(draft, known, 1 if role is Role.OCCURS else 0)
+        incident.keep_line(line.text)
+        incident.facts.update(
+            (name, message.fields[name]) for name in _FACTS if name in message.fields
+        )
+        if role is Role.RECOVERED or "recovered" in message.fields:
+            incident.recovered = True
+        if draft.id == "gpu-reset":
+            self._advance_reset(incident, role, line)
+
+    def _advance_reset(self, reset: Incident, role: Role, line: KernelLog) -> None:
+        if role is Role.OCCURS:
+            reset.facts["begun"] = "yes"
+        if role is Role.FAILED:
+            reset.facts["failed"] = "yes"
+        if line.source != "runtime":  # which is not told how a reset ends
+            reset.recovered = bool(reset.recovered)
+        if role is Role.RECOVERED:
+            finish_reset(self._incidents, reset, self._witness)
+
+    def _failure_behind(self, draft: Incident, role: Role) -> Incident | None:
+        """Return the incident that this line is a mere after-effect of."""
+        if draft.id in _HANGS:
+            reset = self._incidents.find_reset_under_way(
+                attrs.evolve(draft, id="gpu-reset", cause=None), self._witness
+            )
+            if reset and self._witness in reset.witnesses and not reset.recovered:
+                return reset
+        is_freed_buffer = draft.id == "queue-buffer-freed"
+        if role is Role.FOLLOWS and self._incidents.find(draft, self._witness):
+            return None
+        if role is not Role.FOLLOWS and not is_freed_buffer:
+            return None
+        recent = [
+            incident
+            for id_ in _FAILURES
+            for incident in self._incidents.near(id_, draft.time_ns)[:MAX_UNEXPLAINED]
+            if is_same_gpu(incident, draft)
+            and _is_within(incident.end_ns, draft.time_ns, AFTERMATH_NS)
+        ]
+        return max(recent, key=lambda incident: incident.number, default=None)
+
+    def _note_unmatched(self, line: KernelLog) -> None:
+        if _ALARMING.search(line.text) and not _DISPLAY.search(line.text):
+            self._unexplained.count += 1
+            lines = self._unexplained.lines
+            if len(lines) < MAX_UNEXPLAINED and line.text not in lines:
+                lines.append(line.text)
+
+
+def finish_reset(incidents: IncidentList, reset: Incident, witness: Witness) -> None:
+    """Note that a GPU came back. That ends the hangs that led to its reset."""
+    reset.recovered = True
+    ended = [reset]
+    for id_ in _HANGS:
+        for hang in incidents.near(id_, reset.end_ns):
+            if is_same_gpu(hang, reset) and _is_within(hang.end_ns, reset.time_ns, AFTERMATH_NS):
+                hang.recovered = True
+                incidents.changed[hang] = None
+                ended.append(hang)
+    for incident in ended:
+        if witness in incident.witnesses:
+            incident.witnesses[witness].is_over = True
+
+
+def _is_within(earlier_ns: int | None, later_ns: int | None, limit_ns: int) -> bool:
+    """Whether one time is at most `limit_ns` after another. In a log with no times, it is."""
+    if earlier_ns is None or later_ns is None:
+        return earlier_ns == later_ns
+    return later_ns - earlier_ns <= limit_ns
+
+
+def _take_process(incident: Incident, fields: dict[str, str]) -> None:
+    pid = int(fields.get("pid", 0))
+    if pid:  # the driver prints 0 where it knows of no process
+        incident.pid, incident.tid = pid, int(fields.get("tid", pid))
+        incident.name = fields["name"] or None
+
+
+def _put_last(table: dict[str | None, _T], address: str | None, value: _T) -> None:
+    table.pop(address, None)
+    if len(table) >= MAX_GPUS:
+        del table[next(iter(table))]
+    table[address] = value
