@@ -15,8 +15,8 @@ from support import exports as made
 from support.exports import UNIX
 from support.recordings import write_batches
 from tracer import OutputError
-from tracer.export import destination
 from tracer.export.parquet import FILES
+from tracer.files import filling_folder, replacing
 
 FORMATS = ["jsonl", "csv", "perfetto", "parquet"]
 LOG = "9 1000 -42 d298 1\na 1700 -42 d298 0\n"
@@ -108,12 +108,12 @@ def test_force_removes_only_an_earlier_export_from_a_folder(folder):
 
 
 def test_what_appears_meanwhile_or_is_a_dangling_link_is_left_alone(folder):
-    with pytest.raises(OutputError, match="exists"), destination.open_file("out", force=False):
+    with pytest.raises(OutputError, match="exists"), replacing("out", force=False):
         (folder / "out").write_text("theirs")
     theirs = folder / "history/host=a/kind=b/part-0.parquet"
     with (
         pytest.raises(OutputError, match="exists"),
-        destination.open_folder("history", FILES, force=False),
+        filling_folder("history", FILES, force=False),
     ):
         theirs.parent.mkdir(parents=True)
         theirs.write_text("theirs")

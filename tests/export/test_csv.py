@@ -16,7 +16,9 @@ from tracer.records.schema import KINDS
 
 def rows_of(found, header=None, kinds=KINDS):
     encoder = Encoder(kinds)
-    text = encoder.title + encoder.encode(Batch(found, header=header or made.origin()))
+    text = b"".join(
+        [encoder.title, *encoder.encode(Batch(found, header=header or made.origin()))]
+    ).decode()
     return list(csv.DictReader(io.StringIO(text), strict=True))
 
 

@@ -67,7 +67,8 @@ def test_cut_off_files_are_exported_with_a_bounded_number_of_warnings():
 
 def on_a_terminal(*arguments, delay_s, term="xterm", stdout=subprocess.DEVNULL):
     write_batches("a.msgpack", made.trace(made.stall(0, 1)))
-    code = f"from tracer.cli import main, progress; progress.DELAY_S = {delay_s}; main()"
+    code = f"from tracer.cli import main, progress; progress.DELAY_S = {delay_s}; "
+    code += "progress.REFRESH_S = 0; main()"
     ours, theirs = os.openpty()
     with (
         open(ours, "rb", 0) as screen,

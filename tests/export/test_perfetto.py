@@ -13,7 +13,7 @@ from support.exports import GPU, MS, START, UNIX, S, trace_processor
 from support.recordings import write_batches
 from tracer import Batch, records
 from tracer.export.perfetto import packets, timeline, tracks
-from tracer.records.schema import KINDS
+from tracer.records.schema import BY_NAME, KINDS
 from tracer.text import printable
 
 PATHS = """
@@ -175,7 +175,7 @@ def test_every_kind_can_be_drawn_and_names_stay_text(tmp_path):
     batches = made.trace(made.every_kind(bare=True))
     for text in made.HOSTILE:
         batches += made.trace(made.every_kind(text), made.origin(text, command=(text,)))
-    with draw(tmp_path, batches, kinds=KINDS) as query:
+    with draw(tmp_path, batches, kinds=BY_NAME) as query:
         drawn = {name for (name,) in query("select distinct category from slice")}
         counters = {"counter", "process_counters", "dispatch_counters", "host_activity"}
         assert drawn == {kind.kind for kind in KINDS} - counters | {"trace"}

@@ -7,12 +7,12 @@ import random
 from array import array
 
 from tracer import Batch, End, Header, InputError
-from tracer.export import csv
+from tracer.export import csv, jsonl, jsonl_bulk
 from tracer.export.perfetto import timeline
 from tracer.recording.selection import Moment, Selection, Selector
 from tracer.records import arrays as columns
 from tracer.records import arrow
-from tracer.records.schema import KINDS, fields
+from tracer.records.schema import BY_NAME, KINDS, fields
 from tracer.records.table import Table, pack
 
 EDGES = 0, 1, 2, 1000, 2**31 - 1, 2**31, 2**32 - 1, 2**62, 2**63 - 1, 2**63, 2**63 + 1, 2**64 - 1
@@ -71,9 +71,11 @@ def check(data):
             selector = Selector(selection)
             selector.find_window(batches)
             batches = list(selector.narrow(batches))
-        timeline.write(batches, io.BytesIO().write, wall_clock=pick((False, True)), kinds=KINDS)
+        timeline.write(batches, io.BytesIO().write, wall_clock=pick((False, True)), kinds=BY_NAME)
         for batch in batches:
-            assert csv.Encoder(KINDS).encode(batch).count("\n") == len(batch)
+            assert b"".join(csv.Encoder(KINDS).encode(batch)).count(b"\n") == len(batch)
+            in_bulk = b"".join(jsonl_bulk.spell(batch, merged=True))
+            assert in_bulk.decode() == jsonl.encode(batch, merged=True)
             arrow.describe(batch.header, batch.end)
             for kind, table in batch.tables.items():
                 assert len(columns.to_numpy([batch], kind)["time_ns"]) == table.length

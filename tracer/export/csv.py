@@ -5,15 +5,16 @@ A cell never holds a control character, and a spreadsheet never takes one for a 
 
 import json
 import re
-from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+from collections.abc import Iterable
 
-from tracer.records.arrays import labels, numbers, wall_clock
+from tracer.export import cells
+from tracer.export.cells import Cells, Text
+from tracer.records import arrays
 from tracer.records.base import Record
 from tracer.records.batch import Batch
 from tracer.records.header import Header
-from tracer.records.schema import CODES, Field, fields
-from tracer.records.table import Column, Table
+from tracer.records.schema import fields
+from tracer.records.table import Table
 from tracer.text import printable
 
 # Where a formula could start: at the cell's beginning or, for a spreadsheet that splits lines at
@@ -23,6 +24,7 @@ _dump = json.JSONEncoder(separators=(",", ":"), default=bytes.hex).encode
 
 
 def cell(text: str) -> str:
+    """Return text from outside as one cell, quoted where it has to be."""
     text = _FORMULA.sub(r"\1'", printable(text))
     if "," in text or '"' in text or ";" in text:
         return '"' + text.replace('"', '""') + '"'
@@ -30,52 +32,39 @@ def cell(text: str) -> str:
 
 
 class Encoder:
-    """Write `title`, then each batch's `encode`. The batches hold only these kinds."""
+    """Write `title`, then each batch's `encode`. The columns are the fields of `kinds`."""
 
     def __init__(self, kinds: Iterable[type[Record]]) -> None:
-        own = dict.fromkeys(name for kind in kinds for name in fields(kind))
-        self._names = [name for name in own if name != "time_ns"]
-        names = ["kind", "time_ns", "unix_ns", "host", *self._names, "simulated"]
-        self.title = ",".join(names) + "\n"
+        names = dict.fromkeys(name for kind in kinds for name in fields(kind))
+        self._names = [name for name in names if name != "time_ns"]
+        titles = ["kind", "time_ns", "unix_ns", "host", *self._names, "simulated"]
+        self.title = ",".join(map(cell, titles)).encode() + b"\n"
 
-    def encode(self, batch: Batch) -> str:
-        rows = {CODES[k]: self._rows(table, batch.header) for k, table in batch.tables.items()}
-        return "".join(map(next, map(rows.__getitem__, batch.order)))
+    def encode(self, batch: Batch) -> Iterable[Text]:
+        """Return a row for each record, in UTF-8."""
+        return cells.spell_batch(batch, lambda table: self._row(table, batch.header))
 
-    def _rows(self, table: Table, header: Header) -> Iterator[str]:
-        own = fields(table.kind)
-        host = cell(header.host or "").replace("%", "%%")
-        slots = ["%s" if name in own else "" for name in self._names]
-        simulated = "true" if header.simulated else "false"
-        template = ",".join([table.kind.kind, "%s", "%s", host, *slots, simulated]) + "\n"
-        columns = [
-            _cells(own["time_ns"], table.columns["time_ns"]),
-            _blanked(*wall_clock(table, header)),
-            *(_cells(own[name], table.columns[name]) for name in self._names if name in own),
+    def _row(self, table: Table, header: Header) -> list[Cells]:
+        row: list[Cells] = [
+            _spell(table.kind.kind) + b",",
+            cells.column(table, "time_ns", _spell, none=b""),
+            b",",
+            cells.integers(arrays.wall_clock(table, header), none=b""),
+            b"," + _spell(header.host or ""),
         ]
-        return map(template.__mod__, zip(*columns, strict=True))
+        described = fields(table.kind)
+        commas = 0
+        for name in self._names:
+            commas += 1
+            if name in described:
+                row += [b"," * commas, cells.column(table, name, _spell, none=b"")]
+                commas = 0
+        return [*row, b"," * commas + b"," + _spell(header.simulated) + b"\n"]
 
 
-def _cells(field: Field, column: Column) -> Sequence[Any]:
-    if isinstance(column, list):
-        return list(map(_json_cell, column))
-    if field.form == "number":
-        return _blanked(*numbers(field, column))
-    if field.form == "flag":
-        values, missing = numbers(field, column)
-        codes, names = values.clip(0, 1), ["false", "true"]
-    else:
-        codes, names, missing = labels(field, column)
-    cells = {code: cell(names[code]) for code in set(codes.tolist())} | {"": ""}
-    return list(map(cells.__getitem__, _blanked(codes, missing)))
-
-
-def _json_cell(value: object) -> str:
-    return "" if value is None else cell(_dump(value))
-
-
-def _blanked(values: Any, missing: Any) -> Sequence[Any]:
-    if missing.any():
-        values = values.astype(object)
-        values[missing] = ""
-    return values.tolist()  # type: ignore[no-any-return]
+def _spell(value: object) -> bytes:
+    if isinstance(value, float):
+        return repr(value).encode()
+    if not isinstance(value, str):
+        value = _dump(value)
+    return cell(value).encode()

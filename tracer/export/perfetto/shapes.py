@@ -6,6 +6,7 @@ from typing import Any
 import attrs
 
 from tracer import records
+from tracer.analysis import cause_words
 from tracer.text import plural
 
 Values = Mapping[str, Any]
@@ -13,9 +14,11 @@ Values = Mapping[str, Any]
 
 @attrs.frozen
 class Shape:
-    """Both functions get the record's fields, but for times and `OWN_FIELDS`.
+    """The name of a record's row, and of its slice or instant.
 
-    The row stands under the record's process and GPU, as far as it names them.
+    Both functions get the record's fields, apart from those that differ between like records, such
+    as times, addresses and sizes. The row stands under the record's process and GPU, as far as it
+    names them.
     """
 
     row: Callable[[Values], str]
@@ -23,12 +26,8 @@ class Shape:
     under_gpu: bool = True
 
 
-# Fields that differ from one record to the next. The rest are spelled once for many records.
-OWN_FIELDS = frozenset(
-    {"address", "ip", "correlation_id", "dispatch_id", "dispatch_ns", "complete_ns"}
-    | {"callchain", "fields"}
-)
-# Spans stand for these, or they describe things and mark no moment. `--kind` still draws them.
+# Drawn only if `--kind` names them: the starts and ends that a slice already shows, and records
+# that describe something and mark no moment.
 HIDDEN = frozenset(
     {
         *(records.MigrateStart, records.MigrateEnd, records.FaultStart, records.FaultEnd),
@@ -52,12 +51,15 @@ def _direction(values: Values) -> str:
         return "to host"
     if source and destination:
         return "within GPU" if source == destination else "between GPUs"
-    return "to GPU" if destination else "to unknown"
+    if destination or source == 0:  # PyTorch does not say which GPU
+        return "to GPU"
+    return "to unknown"
 
 
 def _lost(values: Values) -> str:
-    count = values["count"]
-    return "possible loss" if count is None else f"lost {plural(count, 'record')}"
+    if values["count"] is None:
+        return "possible loss"
+    return f"lost {plural(values['count'], 'record')}"
 
 
 def _lost_row(values: Values) -> str:
@@ -66,6 +68,19 @@ def _lost_row(values: Values) -> str:
 
 def _thread(values: Values) -> str:
     return f"Thread {values['tid']}"
+
+
+def _mark(values: Values) -> str:
+    return " ".join(map(str, [values["name"], *(values["values"] or {}).values()]))
+
+
+def _cause(values: Values) -> str:
+    return cause_words.describe(records.StallCause(time_ns=None, **values))
+
+
+def _invalidation(values: Values) -> str:
+    task = cause_words.culprit(values["culprit_name"], values["culprit_pid"])
+    return f"{cause_words.label(values['cause'])} by {task}"
 
 
 _SHAPES: dict[type[records.Record], Shape] = {
@@ -89,6 +104,11 @@ _SHAPES: dict[type[records.Record], Shape] = {
     records.ResetEnd: Shape(_fixed("Resets"), _fixed("reset done")),
     records.ProcessStart: Shape(_fixed("Processes"), lambda v: f"attach: {v['name']}"),
     records.ProcessEnd: Shape(_fixed("Processes"), lambda v: f"teardown: {v['name']}"),
+    records.Mark: Shape(lambda v: f"Marks of thread {v['tid']}", _mark),
+    records.StallCause: Shape(_fixed("Causes of stalls"), _cause),
+    records.Invalidation: Shape(_fixed("Changes to GPU-mapped memory"), _invalidation),
+    records.Allocation: Shape(_fixed("Allocations"), lambda v: f"allocate: {v['memory']}"),
+    records.Free: Shape(_fixed("Allocations"), _fixed("free")),
     records.ProcessExit: Shape(_fixed("Exit"), _fixed("exit")),
     records.KernelLog: Shape(_fixed("Kernel log"), lambda v: v["text"] or "line"),
     records.Unknown: Shape(_fixed("Undecoded lines"), lambda v: v["text"] or "line"),
@@ -99,4 +119,14 @@ _SHAPES: dict[type[records.Record], Shape] = {
 
 
 def shape(kind: type[records.Record]) -> Shape:
+    """Return how a kind is drawn. One that is not listed, such as a user's own, gets its name."""
     return _SHAPES.get(kind) or Shape(_fixed(kind.kind), _fixed(kind.kind))
+
+
+def gpu_of(values: Values) -> int | None:
+    """Return the GPU that a record is drawn under. For a move, that is the one at either end."""
+    for name in "gpu_id", "dst_gpu_id", "src_gpu_id":
+        gpu_id = values.get(name)
+        if isinstance(gpu_id, int) and gpu_id:
+            return gpu_id
+    return None

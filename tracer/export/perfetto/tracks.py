@@ -10,31 +10,28 @@ from collections.abc import Hashable
 from itertools import count
 
 from tracer.export.perfetto.packets import Packets
-from tracer.records import Process
-from tracer.records.batch import Batch
-from tracer.records.header import Header
 
 MAX_TRACKS = 50_000
-MAX_LANES = 1024
-MAX_PROCESSES = 200_000  # any more are called by their pid alone
-MAX_PROCESS_NAME = 64
-MAX_NAMES_OF_PID = 3
+MAX_LANES = 1024  # of one row
 
-# Rows go from top to bottom in this order, by their first word. Others follow them.
-_ORDER = (
-    *("Lost", "Resets", "Stalls", "Queue", "Copies", "Page", "Migrations", "Evictions"),
-    *("Unmaps", "GPU", "Thread"),
+# Rows go from top to bottom in this order, by their first word. Others follow them, and the end
+# of the trace comes last.
+_FIRST_WORDS = (
+    *("Lost", "Incidents", "Resets", "Marks", "Stopped", "Stalls", "Queue", "Copies", "Page"),
+    *("Migrations", "Evictions", "Unmaps", "GPU", "Thread"),
 )
-_RANKS = {word: rank for rank, word in enumerate(_ORDER, -len(_ORDER))} | {"End": 1}
+_ORDER = {word: place - len(_FIRST_WORDS) for place, word in enumerate(_FIRST_WORDS)} | {"End": 1}
+_ABOVE_ALL_LANES = 1 << 63  # lanes are numbered from 1, which keeps each event's packet short
 
 
-def _rank(name: str) -> int:
-    return _RANKS.get(name.partition(" ")[0], 0)
-
-
-def _hash(*place: object) -> int:
+def place_id(*place: object) -> int:
+    """Return a 64-bit id that is the same for the same arguments, and is no lane's."""
     digest = hashlib.blake2b(ascii(place).encode(), digest_size=8).digest()
-    return int.from_bytes(digest) | 1 << 63  # above every lane's
+    return int.from_bytes(digest) | _ABOVE_ALL_LANES
+
+
+def _order(name: str) -> int:
+    return _ORDER.get(name.partition(" ")[0], 0)
 
 
 class Row:
@@ -46,28 +43,30 @@ class Row:
     __slots__ = ("_ends", "_lanes", "_name", "_parent", "_tree")
 
     def __init__(self, tree: "Tree", parent: int, name: str) -> None:
-        self._tree, self._parent, self._name = tree, parent, name
+        self._tree = tree
+        self._parent = parent
+        self._name = name
         self._ends: list[int] = []  # when each lane becomes free, in order
         self._lanes: list[int] = []
 
     def lane(self, start: int, end: int) -> int:
-        """The track for a slice.
+        """Return the track for a slice.
 
         Spans arrive as they end. Taking the lane that was freed last leaves the long-idle ones
         for a long span that is still to come.
         """
         ends, lanes = self._ends, self._lanes
+        if ends and ends[-1] <= start:
+            ends[-1] = end
+            return lanes[-1]
         free = bisect_right(ends, start) - 1
-        if free < 0:
+        if free >= 0:
+            del ends[free]
+            lane = lanes.pop(free)
+        else:
             lane = self._tree.new_lane(self._parent, self._name)
             if len(ends) >= MAX_LANES:
                 del ends[-1], lanes[-1]
-        elif free == len(ends) - 1:
-            ends[free] = end
-            return lanes[free]
-        else:
-            del ends[free]
-            lane = lanes.pop(free)
         place = bisect_right(ends, end)
         ends.insert(place, end)
         lanes.insert(place, lane)
@@ -85,7 +84,7 @@ class Tree:
         self._tracks: dict[Hashable, int] = {}
 
     def checkpoint(self) -> None:
-        """Bound the tables. Rows made before are void."""
+        """Empty the tables if they are full. Rows from before must not be used again."""
         if len(self._tracks) + self._lanes > MAX_TRACKS:
             self._rows.clear()
             self._tracks.clear()
@@ -94,66 +93,23 @@ class Tree:
     def track(
         self, parent: int | None, name: str, *, key: Hashable = None, unit: str | None = None
     ) -> int:
-        """A group or, with a `unit`, a counter. `key` stands for the name in telling them apart."""
+        """Return a group or, with a `unit`, a counter. A `key` tells apart those of one name."""
         place = parent, name if key is None else key, unit is None
         if place not in self._tracks:
-            self._tracks[place] = uuid = _hash(*place)
-            rank = _rank(name) if key is None else 0
-            self._packets.track(uuid, parent, name, rank=rank, unit=unit)
+            uuid = self._tracks[place] = place_id(*place)
+            order = _order(name) if key is None else 0
+            self._packets.track(uuid, parent, name, order=order, unit=unit)
         return self._tracks[place]
 
     def row(self, parent: int, name: str) -> Row:
+        """Return the row of this name in a group."""
         if (parent, name) not in self._rows:
             self._rows[parent, name] = Row(self, parent, name)
         return self._rows[parent, name]
 
     def new_lane(self, parent: int, name: str) -> int:
+        """Describe another track for a row, and return it."""
         self._lanes += 1
-        self._packets.track(uuid := next(self._lane_ids), parent, name, rank=_rank(name))
+        uuid = next(self._lane_ids)
+        self._packets.track(uuid, parent, name, order=_order(name))
         return uuid
-
-
-class Names:
-    """What each pid was called: several things, if it was reused or ran another program.
-
-    Perfetto keeps a track's first name, and a process is often described only after its first
-    events. So whoever can read the batches twice lets this `learn` from all of them first.
-    """
-
-    def __init__(self) -> None:
-        self._names: dict[tuple[str | None, int], tuple[str, ...]] = {}
-
-    def learn(self, batch: Batch) -> None:
-        for process in batch.records(Process):
-            key = batch.header.trace_id, process.pid
-            known = self._names.get(key, ())
-            if process.name and (known or len(self._names) < MAX_PROCESSES):
-                names = dict.fromkeys([*known, process.name[:MAX_PROCESS_NAME]])
-                self._names[key] = tuple(names)[-MAX_NAMES_OF_PID:]
-
-    def title(self, header: Header, pid: int) -> str:
-        return f"{' / '.join(self._names.get((header.trace_id, pid), ['Process']))} {pid}"
-
-
-class Places:
-    """One trace's groups. `number` tells its processes from those of other traces."""
-
-    def __init__(self, tree: Tree, header: Header, names: Names, number: int) -> None:
-        self.number = number
-        self._tree, self._header, self._names = tree, header, names
-        self._gpu_names = {gpu.gpu_id: gpu.name for gpu in header.gpus}
-        self._host = (header.host or "Unknown host") + (" (simulated)" if header.simulated else "")
-
-    def host(self) -> int:
-        return self._tree.track(None, self._host, key=self._host)
-
-    def group(self, pid: int | None, gpu_id: int | None = None) -> int:
-        """The group of a process, of a GPU, of that process on that GPU, or else of the host."""
-        parent = self.host()
-        if pid is not None:
-            title = self._names.title(self._header, pid)
-            parent = self._tree.track(parent, title, key=(self.number, pid))
-        if gpu_id:
-            name = self._gpu_names.get(gpu_id)
-            parent = self._tree.track(parent, f"GPU {gpu_id}" + (f" ({name})" if name else ""))
-        return parent
