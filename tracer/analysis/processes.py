@@ -231,9 +231,10 @@ class Processes:
 
     def _describe(self, machine: Machine, process: records.Process) -> None:
         life = self._described_by(machine, process)
-        life.description = process
-        # A process that is on its way out is described again with less to go on.
-        life.name = process.name or life.name
+        # A process on its way out, or one in another tool's trace, is described with less to go on.
+        if process.start_ns is not None or life.start_ns is None:
+            life.description = process
+            life.name = process.name or life.name
         life.job = process.job or life.job
         life.container = process.container or life.container
         if process.rank is not None:
@@ -292,6 +293,3 @@ class Processes:
 
 def _identity(process: records.Process) -> Hashable:
     return process.start_ns, process.namespace_pid, process.cgroup
-
-
-Census = Processes

@@ -1,74 +1,100 @@
 """Phrases that findings and views share."""
 
-import datetime
 from collections.abc import Iterable, Mapping
 
 from tracer.analysis.report.results import Finding, HotRange, ProcessReport, Site
+from tracer.text import format_date as wall_time
 from tracer.text import format_duration, format_size
+from tracer.text import format_share as share
+
+__all__ = [
+    *("RANGES_THINNED", "SAID_EARLIER", "limit_note", "listing", "note", "place", "rises"),
+    *("sentence", "share", "shorten", "site", "wall_time", "who"),
+]
 
 RANGES_THINNED = "The coldest addresses were dropped, so the ranges' figures are lower bounds"
+SAID_EARLIER = "The tracer gave this warning while it was recording."
+
+_MAX_PROCESS_NAME = 32
+_MAX_FUNCTION_NAME = 60
 
 
 def note(id_: str, title: str, evidence: str, advice: str = "") -> Finding:
+    """Return an entry for `Report.notes`."""
     return Finding(id=id_, title=title, evidence=evidence, advice=advice)
 
 
-def sentence(text: str) -> str:
-    """With a capital, unless it begins with a name such as perf_event or amdgpu.noretry."""
-    return text[:1].upper() + text[1:] if text.partition(" ")[0].isalpha() else text
-
-
-def who(process: ProcessReport, *, with_host: bool) -> str:
-    place = f"pid {process.pid}" + (f" on {process.host}" if with_host and process.host else "")
-    if process.rank is not None:
-        place += f", rank {process.rank}"
-    return f"{shorten(process.name, 32)} ({place})" if process.name else place
-
-
-def shorten(text: str, length: int) -> str:
-    return text if len(text) <= length else f"{text[: length - 3]}..."
-
-
-def share(part: float, whole: float) -> str:
-    if whole <= 0:
-        return "?"
-    percent = min(100 * part / whole, 100)
-    return "<0.1%" if 0 < percent < 0.1 else f"{percent:.{0 if percent >= 9.95 else 1}f}%"
-
-
-def listing(words: Iterable[str]) -> str:
-    """Such as "a, b and c"."""
-    *first, last = [*words] or [""]
-    return f"{', '.join(first)} and {last}" if first else last
-
-
-def rises(activity: Mapping[str, int]) -> str:
-    """Such as "compact_stall +12, memory pressure 3 ms"."""
-    return ", ".join(
-        f"memory pressure {format_duration(rise)}"
-        if name == "pressure_some_ns"
-        else f"{name} +{rise:,}"
-        for name, rise in activity.items()
+def limit_note(title: str) -> Finding:
+    """Return the note for a table that had to drop some of its detail."""
+    return note(
+        "limit",
+        title,
+        "A table reached its limit. The processes' totals are not affected.",
+        "Narrow the report with --pid, --since or --until.",
     )
 
 
+def sentence(text: str) -> str:
+    """Return `text` with a capital, unless it begins with a name such as amdgpu.noretry."""
+    first_word = text.partition(" ")[0]
+    if not first_word.isalpha():
+        return text
+    return text[0].upper() + text[1:]
+
+
+def who(process: ProcessReport, *, with_host: bool) -> str:
+    """Name a process, as in "python (pid 4242 on node1, rank 5)"."""
+    details = f"pid {process.pid}"
+    if with_host and process.host:
+        details += f" on {process.host}"
+    if process.rank is not None:
+        details += f", rank {process.rank}"
+    if not process.name:
+        return details
+    return f"{shorten(process.name, _MAX_PROCESS_NAME)} ({details})"
+
+
+def shorten(text: str, length: int) -> str:
+    """Return `text`, cut to `length` characters with "..." if it is longer."""
+    return text if len(text) <= length else f"{text[: length - 3]}..."
+
+
+def listing(words: Iterable[str]) -> str:
+    """Join words, as in "a, b and c"."""
+    items = list(words)
+    if len(items) < 2:
+        return "".join(items)
+    return f"{', '.join(items[:-1])} and {items[-1]}"
+
+
+def rises(activity: Mapping[str, int]) -> str:
+    """Spell the host's counters, as in "compact_stall +12, memory pressure 3 ms"."""
+    parts = []
+    for name, rise in activity.items():
+        if name == "pressure_some_ns":
+            parts.append(f"memory pressure {format_duration(rise)}")
+        else:
+            parts.append(f"{name} +{rise:,}")
+    return ", ".join(parts)
+
+
 def place(hot: HotRange) -> str:
-    name = "anonymous memory" if hot.mapping == "[anonymous]" else hot.mapping
-    mapping = f" in {name}" if name else ""
-    return f"{format_size(hot.size_bytes)} at {hot.address:#x}{mapping}"
+    """Name a range of addresses, as in "2 MiB at 0x7f3a00000000 in anonymous memory"."""
+    text = f"{format_size(hot.size_bytes)} at {hot.address:#x}"
+    if hot.mapping == "[anonymous]":
+        return f"{text} in anonymous memory"
+    return f"{text} in {hot.mapping}" if hot.mapping else text
 
 
 def site(found: Site) -> str:
-    """Such as "fill (app.c:12)", or as much of that as is known."""
-    source = f"{found.file.rpartition('/')[2]}:{found.line}" if found.file and found.line else None
-    where = source or (found.object and found.object.rpartition("/")[2])
-    name = shorten(found.function, 60) if found.function else f"{found.ip:#x}"
-    return f"{name} ({where})" if where else name
+    """Name a place in the code, as in "fill (app.c:12)", or as much of that as is known."""
+    name = shorten(found.function, _MAX_FUNCTION_NAME) if found.function else f"{found.ip:#x}"
+    if found.file and found.line:
+        return f"{name} ({_base_name(found.file)}:{found.line})"
+    if found.object:
+        return f"{name} ({_base_name(found.object)})"
+    return name
 
 
-def wall_time(unix_ns: int | None) -> str | None:
-    try:
-        when = datetime.datetime.fromtimestamp((unix_ns or 0) // 10**9).astimezone()
-    except (OverflowError, ValueError, OSError):
-        return None
-    return None if unix_ns is None else when.strftime("%Y-%m-%d %H:%M:%S %Z")
+def _base_name(path: str) -> str:
+    return path.rpartition("/")[2]

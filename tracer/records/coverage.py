@@ -120,9 +120,8 @@ class Coverage:
             return False
         if self.scope != "process":
             return True
-        covered: bool | None = getattr(description, "covered", None)
-        if covered is not None:
-            return covered
+        if description is not None and description.covered is not None:
+            return description.covered
         return pid == self.target_pid or self.covers_workers
 
     def sees(self, kind: type[Record], pid: int, description: Process | None = None) -> bool:

@@ -12,7 +12,8 @@ class Finding:
     """A likely cause, or in `Report.notes` something that could not be seen.
 
     `processes` has a host and pid for each process concerned; the evidence is that of the first.
-    `cost_ns` is the time that it took from that one.
+    `cost_ns` is the time that it took from all of them together. It is `proven` only where the
+    kernel named the cause.
     """
 
     id: str
@@ -31,7 +32,7 @@ class Incident:
 
     `description` says in a sentence what happened, and `lines` are the log's lines about it.
     `suspect` is "job", "driver", "hardware" or "host". `address`, `access` and `client` are
-    those of a fault.
+    those of a fault. `end_ns` is its last sign, and `stamp` its date as a text log wrote it.
     """
 
     id: str
@@ -49,28 +50,60 @@ class Incident:
     access: str | None = None
     client: str | None = None
     lines: tuple[str, ...] = ()
+    stamp: str | None = None
+    end_ns: int | None = None
+    gpu_ids: tuple[int, ...] = ()
 
 
 @attrs.frozen(kw_only=True)
 class Versions:
-    """The software of one host. `firmware` has a version for each of MES, MEC, SDMA and SMU."""
+    """The software of one host.
+
+    `firmware` has a version for each of MES, MEC, SDMA and SMU, and `parameters` has the amdgpu
+    parameters that differ from their defaults.
+    """
 
     kernel: str | None = None
     driver: str | None = None
     firmware: dict[str, str] = attrs.field(factory=dict)
     runtime: str | None = None
     tracer: str | None = None
+    parameters: dict[str, str] = attrs.field(factory=dict)
 
 
 @attrs.frozen(kw_only=True)
 class Group:
-    """The totals of one job, host, cause or day. `stalled_ns` is the sum over its processes."""
+    """The totals of one job, host, cause or day. `stalled_ns` is the sum over its processes.
+
+    `key` is None for what belongs to no job, or has no date. `causes` says what the time was lost
+    to, the costliest first: a cause that the kernel named, the id of a finding that is only likely,
+    or "unexplained". `processes` counts its processes, and `hosts` names where they ran.
+    """
 
     key: str | None
     stalled_ns: int | None
     stalls: int | None
     resets: int | None
     vm_faults: int | None
+    causes: dict[str, int] = attrs.field(factory=dict)
+    processes: int = 0
+    hosts: tuple[str, ...] = ()
+
+
+@attrs.frozen(kw_only=True)
+class BlindSpot:
+    """Something that the inputs could not show, so that silence about it is no all-clear.
+
+    `id` is "no-gpu", "no-driver", "no-privilege", "not-recorded", "log-only", "uncovered-workers"
+    (those in `pids`) or "partial-coverage" (there may have been such workers). `figures` are those
+    of "stalls", "faults" and "migrations" that it hides. `reason` says it in a sentence.
+    """
+
+    id: str
+    host: str | None
+    figures: tuple[str, ...]
+    reason: str
+    pids: tuple[int, ...] = ()
 
 
 @attrs.frozen(kw_only=True)
@@ -204,7 +237,12 @@ class RangeAllocation:
 
 @attrs.frozen(kw_only=True)
 class ProcessReport:
-    """One process. `stalls` includes the `unmeasured_stalls`, whose end was lost."""
+    """One process. `stalls` includes the `unmeasured_stalls`, whose end was lost.
+
+    `observed_ns` is for how long it was both alive and traced. `covered` says whether the driver
+    gave us its events; if not, `driver` may still have its totals. `namespace_pid` is its pid
+    inside its container. `exit_status` and `signal` are known for a launched command.
+    """
 
     host: str | None
     pid: int
@@ -231,6 +269,9 @@ class ProcessReport:
     api_calls: tuple[Calls, ...]
     copies: tuple[Transfers, ...]
     namespace_pid: int | None = None
+    covered: bool = True
+    exit_status: int | None = None
+    signal: int | None = None
     causes: tuple[CauseTotal, ...] = ()
     marks: tuple[MarkReport, ...] = ()
 
@@ -316,7 +357,8 @@ class Report:
     """`summary` is the answer, in a sentence. The worst process and finding come first.
 
     `complete` says that no input was cut short or damaged. With `lower_bounds`, events are or may
-    be missing for that or another reason.
+    be missing for that or another reason. `blind_spots` are what could not be seen at all.
+    `groups` has the totals of each job, host, cause or day, if `grouped_by` names one of those.
     """
 
     summary: str
@@ -331,9 +373,11 @@ class Report:
     ranges: tuple[HotRange, ...]
     incidents: tuple[Incident, ...] = ()
     groups: tuple[Group, ...] = ()
+    grouped_by: str | None = None
+    blind_spots: tuple[BlindSpot, ...] = ()
 
     def to_dict(self) -> dict[str, Any]:
-        """What `report --json` prints."""
+        """Return what `report --json` prints, as dicts, lists and plain values."""
         plain: dict[str, Any] = _plain(self)
         return plain
 

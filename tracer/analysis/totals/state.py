@@ -1,45 +1,57 @@
-"""Batches in, totals out: which fold each kind of record goes to.
+"""Batches in, totals out: the part of an analysis that reads.
 
-Tables wait until there are enough of them to be worth numpy's overhead, so many small batches
-cost about what a few large ones do.
+`State.add` takes out what an overlapping trace has given already, and puts the tables that some
+fold wants on their trace's waiting list. They wait until there are enough of them to be worth
+numpy's overhead, so many small batches cost about what a few large ones do. Each trace's tables
+are then folded in a round:
+
+1. The records that say who a pid is are learnt, because they may come after its first events.
+2. Each other kind is joined into one table, and each record gets the number of its process.
+3. That chunk goes to the handlers that the folds in `tracer.analysis.registry` have for its kind.
 """
 
-from collections.abc import Hashable
-from typing import Protocol
+from collections.abc import Callable, Hashable
+from typing import Protocol, TypeVar
 
 import numpy as np
 
 from tracer import records
-from tracer.analysis.processes import LIFECYCLE, Census, Machine
-from tracer.analysis.totals import gaps, incidents
+from tracer.analysis import registry
+from tracer.analysis.processes import LIFECYCLE, Machine, Processes
 from tracer.analysis.totals.activity import Activity
-from tracer.analysis.totals.counters import DriverCounters, PerfCounters
-from tracer.analysis.totals.earlier import EarlierStalls
-from tracer.analysis.totals.host_memory import MAX_READINGS, Memory
+from tracer.analysis.totals.fold import NO_OWNER, Chunk, Fold
+from tracer.analysis.totals.host_memory import Memory
+from tracer.analysis.totals.incidents import Incidents
 from tracer.analysis.totals.mappings import Mappings
-from tracer.analysis.totals.paging import Faults, Latencies, Moves, Traffic
 from tracer.analysis.totals.ranges import Ranges
 from tracer.analysis.totals.samples import Culprits
+from tracer.analysis.totals.spans import Faults, Moves
 from tracer.analysis.totals.stalls import Stalls
-from tracer.analysis.totals.tables import HUGE, Groups, Ints, Recent, ints, raw, too_many
-from tracer.analysis.totals.traces import Trace
-from tracer.recording.selection import trace_key
+from tracer.analysis.totals.tables import HUGE, Ints, ints, too_many
+from tracer.analysis.totals.traces import HeldTrace
+from tracer.analysis.totals.work import Work
+from tracer.records import roles, schema
+from tracer.records.arrays import raw
 from tracer.records.batch import Batch
+from tracer.records.header import Header, trace_key
+from tracer.records.overlap import Overlaps
 from tracer.records.table import Table
 
-MAX_PROCESSES = 100_000
+MAX_PROCESSES = 1_000_000
 MAX_TRACES = 100_000
-MAX_SETTINGS = 1024
-CHUNK = 65536
-
-# In the order in which they are folded: a kernel is set against the spans before it.
-_OF_PROCESSES = (
-    *(records.Stall, records.PageFault, records.Migration, records.Unmap, records.Mapping),
-    *(records.Sample, records.Kernel, records.DispatchCounters, records.ApiCall, records.Copy),
-    *(records.ProcessCounters, records.TaskName, records.QueueRestore),
+CHUNK = 65536  # records that are worth a round
+_TABLE_WEIGHT = 16  # what a waiting table costs by itself, in records
+_RECORD_BYTES = 128  # a longer record weighs more
+# Having one of these about a process shows that the driver gave us its events.
+_DRIVER_EVENTS = (
+    records.Stall,
+    records.PageFault,
+    records.Migration,
+    records.Unmap,
+    records.QueueRestore,
 )
-_OF_HOSTS = (records.HostActivity, records.HostSettings, records.Counter, records.KernelLog)
-_WANTED = frozenset((*LIFECYCLE, *_OF_PROCESSES, *_OF_HOSTS, *gaps.KINDS, *incidents.KINDS))
+
+_Fold = TypeVar("_Fold", bound=Fold)
 
 
 class Observer(Protocol):
@@ -51,181 +63,215 @@ class Observer(Protocol):
 
 
 class Host:
-    """What is kept for each machine."""
+    """What is known of one machine, apart from its processes."""
 
     def __init__(self) -> None:
-        self.traces: list[Trace] = []
+        self.traces: list[HeldTrace] = []
         self.memory = Memory()
+        self.incidents = Incidents()
         self.settings: dict[str, str] = {}
-        self.counters = PerfCounters()
-        self.incidents = incidents.Incidents()
 
 
 class State:
-    def __init__(self, observer: Observer | None = None) -> None:
-        self.census = Census()
+    """All that an analysis keeps. `by` is what its report is to be grouped by, if anything."""
+
+    def __init__(self, observer: Observer | None = None, *, by: str | None = None) -> None:
+        self.by = by
+        self.processes = Processes()
         self.hosts: dict[Machine, Host] = {}
-        self.homes: dict[int, Trace] = {}  # where each process was last heard of
-        self.stalls, self.earlier = Stalls(), EarlierStalls()
-        self.latencies, self.migrations, self.copies = Latencies(), Traffic(), Traffic()
-        self.unmaps = Groups("processes and GPUs", 2, np.add)
-        self.ranges, self.mappings, self.culprits = Ranges(), Mappings(), Culprits()
-        self.activity = Activity(self.stalls)
-        self.driver = DriverCounters()
-        self.gaps = gaps.Gaps()
-        self.traces: dict[Hashable, Trace] = {}
-        self._observer = observer
-        self._waiting: dict[Trace, None] = {}
-        self._weight = self._readings = 0
+        self.traces: dict[Hashable, HeldTrace] = {}
+        # For each process, the last trace to have covered it or, failing that, to have named it.
+        self.homes: dict[int, HeldTrace] = {}
+        self.with_events: set[int] = set()  # the processes of which the driver said something
+        self.folds: list[Fold] = []
+        self._handlers: dict[type[records.Record], list[Callable[[Chunk], None]]] = {}
+        self._overlaps = Overlaps()
+        self._waiting: dict[HeldTrace, None] = {}
+        self._weight = 0
+        for make in registry.FOLDS:
+            self.add_fold(make(self))
+        if observer is not None:
+            self.add_fold(_Observing(self, observer))
+
+    def add_fold(self, fold: Fold) -> None:
+        """Add a fold that only this analysis has. It sees the batches that come afterwards."""
+        self.folds.append(fold)
+        for kind, handler in fold.handlers().items():
+            self._handlers.setdefault(kind, []).append(handler)
+
+    def fold(self, kind: type[_Fold]) -> _Fold:
+        """Return this analysis's fold of a class."""
+        return next(fold for fold in self.folds if isinstance(fold, kind))
+
+    @property
+    def stalls(self) -> Stalls:
+        return self.fold(Stalls)
+
+    @property
+    def activity(self) -> Activity:
+        return self.fold(Work).activity
+
+    @property
+    def ranges(self) -> Ranges:
+        return self.fold(Work).ranges
+
+    @property
+    def mappings(self) -> Mappings:
+        return self.fold(Work).mappings
+
+    @property
+    def culprits(self) -> Culprits:
+        return self.fold(Work).culprits
+
+    @property
+    def census(self) -> Processes:
+        return self.processes
 
     def add(self, batch: Batch) -> None:
-        key, machine = trace_key(batch.header), self.census.machine(batch.header)
-        if key not in self.traces:
-            if len(self.traces) >= MAX_TRACES:
-                raise too_many(MAX_TRACES, "traces")
-            self.traces[key] = Trace(machine, batch.header)
-            self.hosts.setdefault(machine, Host()).traces.append(self.traces[key])
-        trace = self.traces[key]
+        """Take a paired batch. Raises InputError if a table would pass its limit."""
+        trace = self._trace_of(batch.header)
         trace.extend(batch)
+        batch = self._overlaps.filter(batch)
+        for fold in self.folds:
+            fold.add_batch(batch, trace)
         for piece in batch.pieces(4 * CHUNK):
-            for kind, table in piece.tables.items():
-                if kind in _WANTED:
-                    trace.waiting.setdefault(kind, []).append(table)
-                    self._waiting[trace] = None
-                    self._weight += max(table.length, table.size_bytes() // 128) + 16
+            self.queue(trace, piece)
             if self._weight >= CHUNK:
                 self.flush()
         if batch.end and trace in self._waiting:
             del self._waiting[trace]
-            self._fold(trace)
+            self._fold_round(trace)
 
     def flush(self) -> None:
-        waiting, self._waiting, self._weight = self._waiting, {}, 0
+        """Fold all that waits."""
+        waiting = self._waiting
+        self._waiting = {}
+        self._weight = 0
         for trace in waiting:
-            self._fold(trace)
+            self._fold_round(trace)
 
-    def _fold(self, trace: Trace) -> None:
-        batch, trace.waiting = Batch.from_tables(map(Table.join, trace.waiting.values())), {}
-        machine, host = trace.machine, self.hosts[trace.machine]
-        lifecycle = sorted(batch.records(*LIFECYCLE), key=lambda record: record.time_ns or 0)
-        self.census.learn(machine, lifecycle)
-        self._check_census()
-        for kind in _OF_PROCESSES:
-            if table := batch.tables.get(kind):
-                self._fold_table(trace, table, self._owners(trace, table))
-        self.gaps.add(machine, batch.records(*gaps.KINDS))
-        host.counters.add(trace, batch.records(records.Counter))
-        for found in batch.records(records.HostSettings):
-            if len(host.settings) < MAX_SETTINGS:
-                host.settings.update(found.settings)
-        if count := batch.count(records.HostActivity):
-            host.memory.add(batch.records(records.HostActivity))
-            self._count_readings(count)
-        events = [event for kind in incidents.KINDS for event in batch.records(kind)]
-        for incident in host.incidents.add(events, batch.records(records.KernelLog)):
-            if (time_ns := incident.event.time_ns) is not None:
-                incident.faults_before = self._before(self.activity.faults, machine, time_ns)
-                incident.migrations_before = self._before(self.activity.moves, machine, time_ns)
+    def _trace_of(self, header: Header) -> HeldTrace:
+        key = trace_key(header)
+        machine = self.processes.machine(header)
+        if key not in self.traces:
+            if len(self.traces) >= MAX_TRACES:
+                raise too_many(MAX_TRACES, "traces")
+            trace = self.traces[key] = HeldTrace(len(self.traces), machine, header)
+            if machine not in self.hosts:
+                self.hosts[machine] = Host()
+            self.hosts[machine].traces.append(trace)
+        return self.traces[key]
 
-    def _fold_table(self, trace: Trace, table: Table, lives: Ints) -> None:
-        kind, everyone, observer = table.kind, self.census.lives, self._observer
-        if kind is records.PageFault:
-            faults = Faults.of(table, lives)
-            self.latencies.add(faults)
-            self.ranges.add_faults(faults)
-            self.activity.add_faults(faults)
-            if observer:
-                observer.add_faults(faults)
-        elif kind is records.Migration:
-            moves = Moves.of(table, lives)
-            self.migrations.add(moves)
-            self.ranges.add_moves(moves)
-            self.activity.add_moves(moves)
-            self.culprits.add_moves(moves)
-            if observer:
-                observer.add_moves(moves)
-        elif kind is records.Stall:
-            exits = ((life, everyone[life].exit_ns) for life in np.unique(lives).tolist())
-            self.stalls.add(
-                table, lives, trace.end_ns, {k: ns for k, ns in exits if ns is not None}
-            )
-        elif kind is records.QueueRestore:
-            self.earlier.add(table, lives)
-        elif kind is records.Unmap:
-            self.unmaps.add(lives, ints(table, "gpu_id"), np.ones_like(lives))
-        elif kind is records.Mapping:
-            self.mappings.add(table, lives, trace.machine.index)
-        elif kind is records.Sample:
-            self.culprits.add_samples(table, lives, trace.machine.index)
-        elif kind is records.Kernel:
-            self.activity.add_kernels(table, lives, trace.machine.index, trace.end_ns)
-            if observer:
-                observer.add_kernels(table, lives)
-        elif kind is records.DispatchCounters:
-            self.activity.add_counters(table, lives)
-        elif kind is records.ApiCall:
-            self.activity.add_calls(table, lives)
-        elif kind is records.Copy:
-            self.copies.add_copies(table, lives)
-        elif kind is records.ProcessCounters:
-            for life, reading in zip(lives.tolist(), table.records(), strict=True):
-                self.driver.add(trace, life, reading)
-        else:
-            self.mappings.keep(table, trace.machine.index)
-            for life, task in zip(lives.tolist(), table.records(), strict=True):
-                if task.tid == task.pid and everyone[life].description is None:
-                    everyone[life].name = task.name
+    def queue(self, trace: HeldTrace, batch: Batch) -> None:
+        """Put a batch's tables on the waiting list. A fold may do so with records that it infers."""
+        for kind, table in batch.tables.items():
+            if kind in self._handlers or kind in LIFECYCLE:
+                trace.waiting.setdefault(kind, []).append(table)
+                self._waiting[trace] = None
+                weight = max(table.length, table.size_bytes() // _RECORD_BYTES)
+                self._weight += weight + _TABLE_WEIGHT
 
-    def _owners(self, trace: Trace, table: Table) -> Ints:
-        """The number of each record's process."""
-        census, machine, pids = self.census, trace.machine, raw(table, "pid")
-        low, high = int(pids.min()), int(pids.max())
-        if high - low < CHUNK:
-            places = (pids - low).astype(np.int64)
-            present = np.flatnonzero(np.bincount(places))
-            distinct, numbers = present + low, np.empty(high - low + 1, np.int64)
-        else:
-            distinct, places = np.unique(pids, return_inverse=True)
-            present, numbers = np.arange(len(distinct)), np.empty(len(distinct), np.int64)
+    def _fold_round(self, trace: HeldTrace) -> None:
+        tables = {kind: Table.join(parts) for kind, parts in trace.waiting.items()}
+        trace.waiting = {}
+        self._learn(trace, [tables[kind] for kind in LIFECYCLE if kind in tables])
+        for kind in schema.KINDS:
+            if kind in tables and kind in self._handlers:
+                chunk = Chunk(tables[kind], self._owners(trace, tables[kind]), trace)
+                for handler in self._handlers[kind]:
+                    handler(chunk)
+        for fold in self.folds:
+            fold.after_chunks(trace)
+
+    def _learn(self, trace: HeldTrace, tables: list[Table]) -> None:
+        found = [record for table in tables for record in table.records()]
+        found.sort(key=lambda record: record.time_ns or 0)
+        self.processes.learn(trace.machine, found)
+        self._check_processes()
+        for record in found:
+            if isinstance(record, records.Process):
+                life = self.processes.holder(trace.machine, record.pid, record.time_ns)
+                self.note_home(life.index, trace)
+
+    def note_home(self, index: int, trace: HeldTrace) -> None:
+        """Note that a trace names a process."""
+        home = self.homes.get(index)
+        if home is trace:
+            return
+        life = self.processes.lives[index]
+        if home is None or trace.covers(life) or not home.covers(life):
+            self.homes[index] = trace
+
+    def _owners(self, trace: HeldTrace, table: Table) -> Ints:
+        """Return the number of each record's process."""
+        if roles.owner_field(table.kind) != "pid":
+            return np.full(table.length, NO_OWNER)
+        pids = raw(table, "pid").astype(np.int64)
         times = ints(table, "time_ns", -1)
-        firsts, lasts = np.full(len(numbers), HUGE), np.full(len(numbers), -1)
+        field = schema.fields(table.kind)["pid"]
+        no_pid = field.null if field.optional else None
+        distinct, places = _distinct(pids)
+        firsts, lasts = np.full(len(distinct), HUGE), np.full(len(distinct), -1)
         np.minimum.at(firsts, places, times)
         np.maximum.at(lasts, places, times)
-        seen = zip(
-            distinct.tolist(), firsts[present].tolist(), lasts[present].tolist(), strict=True
-        )
-        holders = [census.sole_holder(machine, *each) for each in seen]
-        numbers[present] = [life.index if life else -1 for life in holders]
-        self.homes.update((life.index, trace) for life in holders if life)
-        lives: Ints = numbers.take(places)
-        if None in holders:  # a pid may have changed hands among these very records
-            rows = np.flatnonzero(lives < 0)
-            pairs = zip(pids[rows].tolist(), times[rows].tolist(), strict=True)
-            found = [census.holder(machine, pid, None if ns < 0 else ns).index for pid, ns in pairs]
-            lives[rows] = found
-            self.homes.update(dict.fromkeys(found, trace))
-        self._check_census()
-        return lives
 
-    def _check_census(self) -> None:
-        if len(self.census.lives) > MAX_PROCESSES:
+        numbers = np.full(len(distinct), NO_OWNER)
+        changed_hands = []
+        spans = zip(distinct.tolist(), firsts.tolist(), lasts.tolist(), strict=True)
+        for place, (pid, first_ns, last_ns) in enumerate(spans):
+            if pid == no_pid:
+                continue
+            life = self.processes.sole_holder(trace.machine, pid, first_ns, last_ns)
+            if life is None:
+                changed_hands.append(place)
+            else:
+                numbers[place] = life.index
+        owners: Ints = numbers.take(places)
+        present = set(numbers.tolist())
+
+        if changed_hands:
+            rows = np.flatnonzero(np.isin(places, changed_hands))
+            found = [
+                self.processes.holder(trace.machine, pid, time_ns if time_ns >= 0 else None).index
+                for pid, time_ns in zip(pids[rows].tolist(), times[rows].tolist(), strict=True)
+            ]
+            owners[rows] = found
+            present.update(found)
+
+        present.discard(NO_OWNER)
+        for index in present:
+            self.note_home(index, trace)
+        if table.kind in _DRIVER_EVENTS:
+            self.with_events |= present
+        self._check_processes()
+        return owners
+
+    def _check_processes(self) -> None:
+        if len(self.processes.lives) > MAX_PROCESSES:
             raise too_many(MAX_PROCESSES, "processes")
 
-    def _count_readings(self, count: int) -> None:
-        self._readings += count
-        if self._readings > MAX_READINGS + len(self.hosts):
-            for host in self.hosts.values():
-                host.memory.halve()
-            self._readings = sum(len(host.memory) for host in self.hosts.values())
 
-    def _before(self, recent: Recent, machine: Machine, time_ns: int) -> int:
-        """How many of a machine's recent spans began in the seconds before an incident."""
-        count = 0
-        for lives, starts, *_ in recent.parts:
-            near = (starts <= time_ns) & (starts >= max(time_ns, 0) - incidents.BEFORE_NS)
-            if len(self.hosts) == 1:
-                count += int(np.count_nonzero(near))
-                continue
-            for life, spans in zip(*np.unique(lives[near], return_counts=True), strict=True):
-                count += int(spans) * (self.census.lives[life].machine is machine)
-        return count
+def _distinct(pids: Ints) -> tuple[Ints, Ints]:
+    """Return the different pids in order, and each record's position among them."""
+    lowest = int(pids.min())
+    if int(pids.max()) - lowest >= CHUNK:
+        distinct, places = np.unique(pids, return_inverse=True)
+        return distinct, places
+    # Pids are mostly close together, and counting is much faster than sorting.
+    offsets = pids - lowest
+    is_present = np.bincount(offsets) > 0
+    return np.flatnonzero(is_present) + lowest, (is_present.cumsum() - 1).take(offsets)
+
+
+class _Observing(Fold):
+    def __init__(self, state: State, observer: Observer) -> None:
+        super().__init__(state)
+        self._observer = observer
+
+    def handlers(self) -> dict[type[records.Record], Callable[[Chunk], None]]:
+        observer = self._observer
+        return {
+            records.PageFault: lambda chunk: observer.add_faults(chunk.faults),
+            records.Migration: lambda chunk: observer.add_moves(chunk.moves),
+            records.Kernel: lambda chunk: observer.add_kernels(chunk.table, chunk.owners),
+        }

@@ -1,71 +1,72 @@
-"""One trace as the analysis meets it: how long it was, and what it could see."""
+"""One trace as the analysis meets it: which time we hold of it, and what it could see."""
 
-from typing import Any
-
-from tracer.analysis.processes import NO_TIME, Machine
-from tracer.analysis.totals.tables import HUGE, raw
+from tracer.analysis.processes import NO_TIME, Life, Machine
+from tracer.analysis.totals.tables import HUGE
 from tracer.records import Record
+from tracer.records.arrays import raw
 from tracer.records.batch import Batch
+from tracer.records.coverage import Coverage
 from tracer.records.header import Header
 from tracer.records.table import Table
 
 _TICK_NS = 10_000_000  # to which a process's starting time is known
 
 
-def _sane(time_ns: int) -> int:
+def sane(time_ns: int) -> int:
+    """Return a time from an input, moved into the range in which times can be added."""
     return min(max(time_ns, 0), HUGE)
 
 
-class Trace:
-    def __init__(self, machine: Machine, header: Header) -> None:
-        self.machine, self.header = machine, header
-        self.start_ns = None if header.start_ns is None else _sane(header.start_ns)
+class HeldTrace:
+    """An unbroken stretch of one trace, from `start_ns` to `end_ns`.
+
+    `start_ns` is None while a log has shown no time. `narrowed` says that we hold only a part of
+    the trace: a window, some processes, or what a flight recorder has not yet deleted.
+    """
+
+    def __init__(self, index: int, machine: Machine, header: Header) -> None:
+        self.index = index
+        self.machine = machine
+        self.header = header
+        self.coverage = Coverage.of(header)
+        self.start_ns = None if header.start_ns is None else sane(header.start_ns)
         self.end_ns = self.start_ns or 0
         self.complete = True
         self.narrowed = bool(header.settings.get("narrowed"))
-        self.waiting: dict[type[Record], list[Table]] = {}
+        self.selected = self.narrowed and not header.settings.get("joined_late")
+        self.waiting: dict[type[Record], list[Table]] = {}  # for the next round
 
     def extend(self, batch: Batch) -> None:
+        """Make the stretch reach over a batch."""
         for table in batch.tables.values():
             times = raw(table, "time_ns")
-            latest = int(times.max())
-            if self.header.start_ns is None and latest != NO_TIME:
-                earliest = int(times.min())
-                earliest = _sane(int(times[times != NO_TIME].min()) if earliest < 0 else earliest)
-                self.start_ns = earliest if self.start_ns is None else min(self.start_ns, earliest)
-            self.end_ns = max(self.end_ns, _sane(latest))
+            latest_ns = int(times.max())
+            self.end_ns = max(self.end_ns, sane(latest_ns))
+            if self.header.start_ns is None and latest_ns != NO_TIME:
+                earliest_ns = int(times.min())
+                if earliest_ns == NO_TIME:
+                    earliest_ns = int(times[times != NO_TIME].min())
+                if self.start_ns is None or earliest_ns < self.start_ns:
+                    self.start_ns = sane(earliest_ns)
         if batch.end:
             self.complete = batch.end.complete
             if batch.end.time_ns is not None:
-                self.end_ns = max(_sane(batch.end.time_ns), self.start_ns or 0)
+                self.end_ns = max(sane(batch.end.time_ns), self.start_ns or 0)
 
-    def saw_birth(self, pid: int, start_ns: int | None) -> bool:
-        """Whether a process that began at `start_ns` did nothing on a GPU before this trace."""
+    def covers(self, life: Life) -> bool:
+        """Return whether this trace was given a process's events."""
+        return self.coverage.covers(life.pid, life.description)
+
+    def saw_birth(self, life: Life) -> bool:
+        """Return whether a process did nothing on a GPU before this trace."""
         if self.narrowed:
             return False
-        if self.header.target == "command" and pid == self.header.pid:
+        if self.header.target == "command" and life.pid == self.header.pid:
             return True
-        if start_ns is None or self.start_ns is None:
+        if life.start_ns is None or self.start_ns is None:
             return False
-        return start_ns + _TICK_NS >= self.start_ns
+        return life.start_ns + _TICK_NS >= self.start_ns
 
-    @property
-    def driver(self) -> dict[str, Any] | None:
-        """How the driver was read; None if it was not. A log is taken to hold everything."""
-        settings = self.header.settings.get("kfd", {})
-        return settings if isinstance(settings, dict) else None
-
-    def asked_for(self, kind: type[Record]) -> bool:
-        if self.driver is None:
-            return self.header.simulated
-        kinds = self.driver.get("kinds")
-        return not isinstance(kinds, list | tuple) or kind.kind in kinds
-
-    def covers(self, pid: int) -> bool:
-        """Whether silence from this process means that nothing happened to it."""
-        if self.driver is None:
-            return False
-        coverage = self.driver.get("coverage")
-        if coverage == "process":
-            return pid == self.header.pid
-        return coverage != "device"
+    def overlaps(self, other: "HeldTrace") -> bool:
+        """Return whether two traces of one machine ran at the same time."""
+        return (self.start_ns or 0) < other.end_ns and (other.start_ns or 0) < self.end_ns

@@ -1,0 +1,181 @@
+"""What counts as one stall of a process. The report and the running totals both follow it.
+
+1. The driver writes a line for each GPU, so stalls of one process that overlap in time are one,
+   and its retries are those of the GPU that had the most.
+2. A stall that is still open when its trace ends lasts until then, or until its process exited.
+3. Every process's queues are stopped for good when it exits. That is no stall: see `is_exit`.
+4. A stall whose end was lost has no length. It counts unless it could be another GPU's report of
+   a stall that is counted already, since a lower bound must never be above the truth.
+5. A stall that began before the trace counts from the first sign of it: see `EarlierStalls`.
+"""
+
+from collections.abc import Collection
+from typing import NamedTuple
+
+import attrs
+
+from tracer import records
+from tracer.analysis.processes import Life
+from tracer.records.batch import Batch
+from tracer.records.coverage import Coverage
+
+# How much later than the first GPU another may report the same stall.
+SAME_STALL_NS = 100_000_000
+# How long a process may take to exit once its queues are stopped. Freeing much memory is slow.
+MAX_EXIT_NS = 10 * 10**9
+# An exit reaches the driver as the unmapping of the process's memory.
+_EXIT_TRIGGERS = frozenset({"svm", "userptr"})
+# The trigger of a stall whose start we did not see.
+BEFORE_TRACE = "before_trace"
+MAX_PIDS = 100_000  # that `EarlierStalls` remembers
+
+
+class Ending(NamedTuple):
+    """When a stall stopped counting, and why: "open" or "exited"."""
+
+    end_ns: int
+    outcome: str
+
+
+def end_of_open(start_ns: int, life: Life, trace_end_ns: int) -> Ending:
+    """Return how far a stall reaches that was still open when its trace ended."""
+    if life.exit_ns is None:
+        return Ending(max(start_ns, trace_end_ns), "open")
+    return Ending(max(start_ns, min(life.exit_ns, trace_end_ns)), "exited")
+
+
+def known_triggers(names: Collection[str]) -> tuple[str, ...]:
+    """Return the triggers of a merged stall, without `BEFORE_TRACE` if some trace saw its start."""
+    return tuple(sorted(name for name in names if name != BEFORE_TRACE or len(names) == 1))
+
+
+def is_exit(
+    outcome: str, duration_ns: int, retries: int, triggers: Collection[str], coverage: Coverage
+) -> bool:
+    """Return whether a stall is only the way in which its process left.
+
+    The driver makes no attempt to restart the queues of a process that is exiting. A text log does
+    not show the exit itself, so there a stall with no retry and no end is taken for one.
+    """
+    if retries or not _EXIT_TRIGGERS.issuperset(triggers):
+        return False
+    if outcome == "exited":
+        return duration_ns < MAX_EXIT_NS
+    return outcome == "open" and not coverage.sees_exits
+
+
+@attrs.define
+class Retrying:
+    """The driver's failed attempts to restart one process's queues on one GPU."""
+
+    pid: int
+    gpu_id: int
+    first_ns: int
+    last_ns: int
+    retries: int = 0
+
+    def until(self, end_ns: int | None, outcome: str) -> records.Stall:
+        return records.Stall(
+            time_ns=self.first_ns,
+            pid=self.pid,
+            gpu_id=self.gpu_id,
+            triggers=(BEFORE_TRACE,),
+            retries=self.retries,
+            duration_ns=None if end_ns is None else min(max(end_ns - self.first_ns, 0), 2**62),
+            outcome=outcome,
+        )
+
+
+class EarlierStalls:
+    """Finds the stalls that had begun when one trace did. Pairing makes no span of those.
+
+    While the driver cannot restart a process's queues it keeps trying, and writes a line each
+    time. So if the first line about a process's queues is such a retry, it was stopped already.
+    `going_on` has those that have not ended, by pid and GPU.
+    """
+
+    def __init__(self) -> None:
+        self.going_on: dict[tuple[int, int], Retrying] = {}
+        self._known_pids: set[int] = set()
+
+    def add(self, batch: Batch) -> list[records.Stall]:
+        """Take the trace's next batch, and return the earlier stalls that ended in it."""
+        suspects = self._new_suspects(batch)
+        if not suspects and not self.going_on:
+            return []
+        ended: list[records.Stall] = []
+        running: set[tuple[int, int]] = set()
+        kinds = records.QueueRestore, records.ProcessExit, records.ProcessEnd
+        for record in batch.records(*kinds, records.Lost, records.Dropped):
+            if isinstance(record, records.QueueRestore):
+                key = record.pid, record.gpu_id
+                if not record.rescheduled:
+                    running.add(key)
+                    if key in self.going_on:
+                        ended.append(self.going_on.pop(key).until(record.time_ns, "complete"))
+                elif key in self.going_on or (record.pid in suspects and key not in running):
+                    self._note_retry(record)
+            else:
+                ended += self._cut(record, running)
+        if batch.end:
+            ended += (retrying.until(None, "open") for retrying in self.going_on.values())
+            self.going_on.clear()
+        return ended
+
+    def _new_suspects(self, batch: Batch) -> set[int]:
+        """Return the pids whose very first line about their queues is a retry in this batch."""
+        evictions = batch.tables.get(records.QueueEvict)
+        restores = batch.tables.get(records.QueueRestore)
+        fresh = {pid for table in (evictions, restores) if table for pid in set(table.numbers("pid"))}
+        fresh -= self._known_pids
+        # A second GPU's first retry may come in a later batch than the first GPU's.
+        suspects = {pid for pid, _ in self.going_on}
+        if not fresh or len(self._known_pids) >= MAX_PIDS:
+            return suspects
+        self._known_pids |= fresh
+        if restores is None:
+            return suspects
+        # Going backwards leaves each pid's first row in the dict.
+        pids = restores.numbers("pid")[::-1]
+        first_is_retry = dict(zip(pids, restores.numbers("rescheduled")[::-1], strict=True))
+        first_restore = dict(zip(pids, restores.numbers("time_ns")[::-1], strict=True))
+        first_eviction: dict[int, int] = {}
+        if evictions is not None:
+            columns = (evictions.numbers(name)[::-1] for name in ("pid", "time_ns"))
+            first_eviction = dict(zip(*columns, strict=True))
+        for pid in fresh:
+            if first_is_retry.get(pid) and first_restore[pid] < first_eviction.get(pid, 2**63):
+                suspects.add(pid)
+        return suspects
+
+    def _note_retry(self, retry: records.QueueRestore) -> None:
+        key = retry.pid, retry.gpu_id
+        if key not in self.going_on:
+            if len(self.going_on) >= MAX_PIDS:
+                return
+            self.going_on[key] = Retrying(retry.pid, retry.gpu_id, retry.time_ns, retry.time_ns)
+        self.going_on[key].last_ns = retry.time_ns
+        self.going_on[key].retries += 1
+
+    def _cut(self, record: records.Record, running: set[tuple[int, int]]) -> list[records.Stall]:
+        """End the stalls of a process that has exited, or all whose end may have been lost."""
+        ended = []
+        for key, retrying in list(self.going_on.items()):
+            if isinstance(record, records.ProcessExit | records.ProcessEnd):
+                pid = record.pid if isinstance(record, records.ProcessExit) else record.tid
+                if pid != retrying.pid:
+                    continue
+                ended.append(retrying.until(record.time_ns or retrying.last_ns, "exited"))
+            elif _may_hide_restore(record):
+                ended.append(retrying.until(retrying.last_ns, "complete"))
+            else:
+                continue
+            del self.going_on[key]
+            running.add(key)
+        return ended
+
+
+def _may_hide_restore(loss: records.Record) -> bool:
+    if isinstance(loss, records.Lost) and loss.kinds is not None:
+        return records.QueueRestore.kind in loss.kinds
+    return True
