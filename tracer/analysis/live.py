@@ -8,7 +8,7 @@ from typing import Any
 import attrs
 
 from tracer import records
-from tracer.analysis.processes import LIFECYCLE, NO_TIME, Census, Life, Machine, machine_key
+from tracer.analysis.processes import LIFECYCLE, NO_TIME, Life, Machine, Processes, machine_key
 from tracer.records.batch import Batch
 from tracer.records.header import Header
 from tracer.records.table import Table
@@ -168,7 +168,7 @@ class Live:
         if max_processes < 1:
             raise ValueError("max_processes must be at least 1")
         self._limit = max_processes
-        self._census = Census()
+        self._census = Processes()
         self._hosts: dict[Machine, _Host] = {}
         self._processes: dict[Life, _Process] = {}
         self._batches = self._losses = self._forgotten = 0

@@ -16,6 +16,7 @@ import attrs
 
 from tracer import records
 from tracer.analysis.processes import Life
+from tracer.records.base import Outcome
 from tracer.records.batch import Batch
 from tracer.records.coverage import Coverage
 
@@ -74,7 +75,7 @@ class Retrying:
     last_ns: int
     retries: int = 0
 
-    def until(self, end_ns: int | None, outcome: str) -> records.Stall:
+    def until(self, end_ns: int | None, outcome: Outcome) -> records.Stall:
         return records.Stall(
             time_ns=self.first_ns,
             pid=self.pid,
@@ -126,7 +127,9 @@ class EarlierStalls:
         """Return the pids whose very first line about their queues is a retry in this batch."""
         evictions = batch.tables.get(records.QueueEvict)
         restores = batch.tables.get(records.QueueRestore)
-        fresh = {pid for table in (evictions, restores) if table for pid in set(table.numbers("pid"))}
+        fresh = {
+            pid for table in (evictions, restores) if table for pid in set(table.numbers("pid"))
+        }
         fresh -= self._known_pids
         # A second GPU's first retry may come in a later batch than the first GPU's.
         suspects = {pid for pid, _ in self.going_on}

@@ -3,17 +3,13 @@
 from collections.abc import Iterable, Mapping
 
 from tracer.analysis.report.results import Finding, HotRange, ProcessReport, Site
-from tracer.text import format_date as wall_time
-from tracer.text import format_duration, format_size
-from tracer.text import format_share as share
-
-__all__ = [
-    *("RANGES_THINNED", "SAID_EARLIER", "limit_note", "listing", "note", "place", "rises"),
-    *("sentence", "share", "shorten", "site", "wall_time", "who"),
-]
+from tracer.text import format_date, format_duration, format_share, format_size
 
 RANGES_THINNED = "The coldest addresses were dropped, so the ranges' figures are lower bounds"
 SAID_EARLIER = "The tracer gave this warning while it was recording."
+
+share = format_share
+wall_time = format_date
 
 _MAX_PROCESS_NAME = 32
 _MAX_FUNCTION_NAME = 60

@@ -1,4 +1,4 @@
-"""A launched job that died of a signal. That comes first, since all else is then about the crash."""
+"""A launched job that died of a signal. That comes first in a report."""
 
 import signal
 from collections.abc import Iterator

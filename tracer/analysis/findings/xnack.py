@@ -13,8 +13,8 @@ from tracer.analysis.report.results import Finding, HostReport
 from tracer.host import chips
 
 CAVEAT = (
-    "But fault retry (XNACK) is off, so any managed memory stays on the host, where the GPU reaches "
-    "it slowly and the driver reports nothing."
+    "But fault retry (XNACK) is off, so any managed memory stays on the host, where the GPU "
+    "reaches it slowly and the driver reports nothing."
 )
 
 

@@ -56,6 +56,7 @@ class Assembly:
         self.lives = [case.life for case in facts.processes]
         self.machines = list(state.hosts)
         self.ranges = facts.ranges
+        self._windows = facts.windows
 
     def episodes(self, life: Life) -> Episodes:
         """Return a process's stalls."""

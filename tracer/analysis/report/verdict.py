@@ -48,11 +48,13 @@ def time_lost(process: ProcessReport) -> int:
 
 
 def ranked(findings: Iterable[Finding]) -> tuple[Finding, ...]:
-    """Return the findings, the worst first. Processes with the same trouble and remedy share one."""
+    """Return the findings, worst first. Processes with the same trouble and remedy share one."""
     alike: dict[Hashable, list[Finding]] = {}
     for number, finding in enumerate(findings):
         # A finding with no cost is about one event, and stands alone.
-        is_shared = finding.processes and (finding.cost_ns is not None or finding.id == "job-killed")
+        is_shared = finding.processes and (
+            finding.cost_ns is not None or finding.id == "job-killed"
+        )
         key = (finding.id, finding.advice, finding.proven) if is_shared else number
         alike.setdefault(key, []).append(finding)
     return tuple(sorted(map(_joined, alike.values()), key=_rank))

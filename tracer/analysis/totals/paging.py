@@ -36,8 +36,17 @@ if TYPE_CHECKING:
     from tracer.analysis.totals.state import State
 
 __all__ = [
-    *("CPU_FAULT", "GPU_FAULT", "PREFETCH", "TO_GPU", "TO_HOST", "TTM_EVICTION"),
-    *("Faults", "Moves", "Paging", "Pulls", "lengths_of"),
+    "CPU_FAULT",
+    "GPU_FAULT",
+    "PREFETCH",
+    "TO_GPU",
+    "TO_HOST",
+    "TTM_EVICTION",
+    "Faults",
+    "Moves",
+    "Paging",
+    "Pulls",
+    "lengths_of",
 ]
 
 _DIGITS = 3  # to which latencies are rounded, while there is room

@@ -149,8 +149,8 @@ class Stalls(Fold):
         self.totals = {}
         for life, count, stalled_ns, retries, longest_ns in sums.index().all_tuples():
             self.totals[life] = Totals(count, stalled_ns, retries, 0, longest_ns)
-        lives, _, retries = self.unmeasured()
-        for life, more_retries in zip(lives.tolist(), retries.tolist(), strict=True):
+        lives, _, lost_retries = self.unmeasured()
+        for life, more_retries in zip(lives.tolist(), lost_retries.tolist(), strict=True):
             old = self.totals.get(life, Totals())
             self.totals[life] = old._replace(
                 stalls=old.stalls + 1,

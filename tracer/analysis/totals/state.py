@@ -163,7 +163,7 @@ class State:
         return self.traces[key]
 
     def queue(self, trace: HeldTrace, batch: Batch) -> None:
-        """Put a batch's tables on the waiting list. A fold may do so with records that it infers."""
+        """Put a batch's tables on the waiting list. A fold may add records that it infers."""
         for kind, table in batch.tables.items():
             if kind in self._handlers or kind in LIFECYCLE:
                 trace.waiting.setdefault(kind, []).append(table)

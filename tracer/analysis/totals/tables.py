@@ -12,15 +12,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tracer.errors import InputError
-from tracer.records.arrays import raw
+from tracer.records.arrays import raw as raw
 from tracer.records.base import OUTCOMES
 from tracer.records.table import Table, Texts
-
-__all__ = [
-    *("COMPLETE", "EXITED", "HUGE", "MAX_GROUPS", "OPEN"),
-    *("Groups", "Index", "Ints", "Mask", "Names", "Recent", "Rows"),
-    *("covered", "ints", "joined", "pick", "raw", "scramble", "starts_of", "too_many", "total"),
-]
 
 Ints = NDArray[np.int64]
 Mask = NDArray[np.bool_]

@@ -1,4 +1,4 @@
-"""The job's own work and memory: its kernels and calls, its hot ranges, and the code behind them."""
+"""The job's own work and memory: kernels and calls, hot ranges, and the code behind them."""
 
 from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, Any
