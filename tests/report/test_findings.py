@@ -208,7 +208,7 @@ def test_a_healthy_run_has_no_finding():
     events += [e for n in range(100) for e in ping_pong(2 * S + n * 30 * MS, 1, address=n << 21)]
     report = report_on(events)
     assert ids(report) == []
-    assert report.summary.startswith("Nothing here explains a slowdown: 2 stalls, 100 page faults")
+    assert report.summary.startswith("Nothing here explains a slowdown: 1 stall, 100 page faults")
 
 
 @pytest.mark.parametrize("events", [ping_pong(S, 20), pulled(300)])
@@ -309,5 +309,5 @@ def test_ranks_with_the_same_trouble_share_one_finding():
     events = [e for pid in range(1, 9) for e in stall(S, pid * S, pid=pid)]
     (finding,) = report_on(events).findings
     assert [process["pid"] for process in finding.processes] == [8, 7, 6, 5, 4, 3, 2, 1]
-    assert finding.cost_ns == 8 * S
+    assert finding.cost_ns == sum(range(1, 9)) * S
     assert finding.title.startswith("pid 8 ")

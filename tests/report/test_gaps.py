@@ -51,8 +51,8 @@ def test_children_that_are_not_covered_are_not_called_healthy():
     ]
     report = report_on(events, target="command", pid=7, **driver("process"))
     assert {p.pid: p.stalls for p in report.processes} == {7: 0, PID: None}
-    assert report.summary.startswith("Nothing that was seen")
-    assert "Children are not covered" in [note.title for note in report.notes]
+    assert "1 GPU process whose events were not traced" in report.summary
+    assert [(spot.id, spot.pids) for spot in report.blind_spots] == [("uncovered-workers", (PID,))]
 
 
 @pytest.mark.parametrize(

@@ -25,7 +25,7 @@ from tracer import records as r
 @pytest.fixture
 def limit(monkeypatch):
     monkeypatch.setattr("tracer.analysis.totals.state.CHUNK", 100)
-    return lambda name, value: monkeypatch.setattr(f"tracer.analysis.{name}", value)
+    return lambda name, value: monkeypatch.setattr(f"tracer.analysis.totals.{name}", value)
 
 
 def limited(report):
@@ -41,7 +41,7 @@ def test_too_many_processes_are_refused(limit):
 
 
 def test_too_many_names_are_refused(limit):
-    limit("columns.MAX_NAMES", 50)
+    limit("tables.MAX_NAMES", 50)
     with pytest.raises(InputError, match="more than 50 names of kernels"):
         report_on([e for n in range(60) for e in kernel(n, 1, f"k{n}")])
 
@@ -75,14 +75,14 @@ def test_stalls_past_the_limit_still_add_up(limit):
 
 
 def test_old_readings_of_the_host_are_joined_not_dropped(limit):
-    limit("state.MAX_READINGS", 40)
+    limit("host_context.MAX_READINGS", 40)
     report = report_on(stall(S, S) + host(20 * S, (S, {"compact_stall": 3})), piece=10)
     assert ids(report) == ["host-memory-stalls"]
     assert report.processes[0].longest_stalls[0].host_activity == {"compact_stall": 3}
 
 
 def test_mappings_past_the_limit_are_noted(limit):
-    limit("context.MAX_MAPPINGS", 10)
+    limit("mappings.MAX_MAPPINGS", 10)
     mappings = [r.Mapping(time_ns=n, pid=PID, address=n << 12, size_bytes=4096) for n in range(20)]
     assert len(limited(report_on(mappings))) == 1
 
@@ -100,7 +100,7 @@ def test_kernels_are_exact_beyond_the_window(limit):
 
 
 def test_culprits_are_found_beyond_the_window(limit):
-    limit("culprits.WINDOW", 400)
+    limit("samples.WINDOW", 400)
     events = ping_pong(0, 900) + [
         r.Sample(
             time_ns=n * 10 * MS - US, event="page-faults", pid=PID, tid=PID, ip=n % 2, address=BASE

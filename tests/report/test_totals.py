@@ -49,7 +49,7 @@ def test_a_stall_of_no_length_inside_another_is_not_a_second():
 
 def test_an_open_stall_lasts_to_the_end_and_an_exit_ends_one():
     assert only(stall(15 * S, None)).stalled_ns == 5 * S
-    found = only([*stall(15 * S, None), r.ProcessExit(time_ns=16 * S, pid=PID)])
+    found = only([*stall(15 * S, None, retries=1), r.ProcessExit(time_ns=16 * S, pid=PID)])
     assert (found.stalled_ns, found.longest_stalls[0].outcome) == (S, "exited")
     # The driver's last line may come after we have seen the exit.
     late = only([r.ProcessExit(time_ns=15 * S, pid=PID), *stall(15 * S + MS, None)])
