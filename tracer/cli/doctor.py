@@ -1,23 +1,33 @@
-"""`kfd-tracer doctor`."""
+"""`kfd-tracer doctor`: say what can be seen on this machine."""
 
+import json
+import shutil
+from typing import ClassVar
+
+import attrs
 import click
 
+from tracer.cli import declare
+from tracer.doctor import layout
+from tracer.doctor.checks import examine
+from tracer.version import VERSION
 
-@click.command("doctor")
-@click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
-def command(as_json: bool) -> None:
+_WIDEST = 100
+
+
+@attrs.frozen(kw_only=True)
+class DoctorOptions:
+    HEADING: ClassVar[str] = "What to print"
+
+    as_json: bool = declare.option("--json", is_flag=True, help="Print one JSON object.")
+
+
+@declare.command("doctor")
+def command(options: DoctorOptions) -> None:
     """Say what can and cannot be seen here, and how to see more. It changes nothing."""
-    import json
-    import shutil
-
-    import attrs
-
-    from tracer.doctor.checks import examine
-    from tracer.doctor.layout import lines
-    from tracer.version import VERSION
-
     examination = examine()
-    if as_json:
+    if options.as_json:
         click.echo(json.dumps({"version": VERSION, **attrs.asdict(examination)}, indent=2))
     else:
-        click.echo("\n".join(lines(examination, min(shutil.get_terminal_size().columns, 100))))
+        width = min(shutil.get_terminal_size().columns, _WIDEST)
+        click.echo("\n".join(layout.lines(examination, width)))

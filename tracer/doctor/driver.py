@@ -14,7 +14,10 @@ from tracer.text import plural
 
 SYSFS_CLASS = "/sys/class/kfd"
 Version = tuple[int, int]
-FIRST_EVENTS, ALL_EVENTS, LARGE_QUEUES = (1, 3), (1, 10), (1, 18)
+# The versions of the driver's interface from which it has each of these.
+FIRST_EVENTS = (1, 3)
+ALL_EVENTS = (1, 10)
+LARGE_QUEUES = (1, 18)
 _NEWER = "move to Linux {} or later, or to AMD's own amdgpu-dkms package"
 
 
@@ -55,6 +58,7 @@ def try_device(gpus: list[Gpu]) -> Device:
 
 
 def check_gpus(topology: Topology) -> Check:
+    """Say which GPUs can be traced, and whether any are hidden from us."""
     found = f"{plural(len(topology.gpus), 'GPU')}: {_models(topology.gpus)}"
     if topology.hidden:
         detail = f"a device cgroup hides {plural(topology.hidden, 'GPU')}"
@@ -70,57 +74,76 @@ def check_gpus(topology: Topology) -> Check:
 
 
 def check_version(version: Version | None) -> Check:
+    """Say which events this version of the driver's compute interface, KFD, can report."""
     if version is None:
         return Check("driver", "note", f"its version is unknown until {device.PATH} opens")
-    name = "KFD {}.{} on Linux {}".format(*version, os.uname().release)
+    major, minor = version
+    name = f"the compute driver (KFD {major}.{minor}) on Linux {os.uname().release}"
     if version < FIRST_EVENTS:
-        return Check("driver", "gap", f"{name} has no events", _NEWER.format("6.1"))
+        return Check("driver", "gap", f"{name} reports no events", _NEWER.format("6.1"))
     if version < ALL_EVENTS:
         detail = (
-            f"{name} reports resets, VM faults and throttling, but no stall, fault or migration"
+            f"{name} reports resets, forbidden memory accesses and throttling, "
+            "but no stall, fault or migration"
         )
         return Check("driver", "gap", detail, _NEWER.format("6.1"))
     if version < LARGE_QUEUES:
-        detail = f"{name} has the events, but may queue only 1 KiB, which a storm overflows"
-        return Check(
-            "driver", "note", detail, "record with --realtime, or " + _NEWER.format("6.13")
-        )
+        detail = f"{name} may hold only 1 KiB of unread events, so a burst can lose some"
+        remedy = f"record with --realtime, or {_NEWER.format('6.13')}"
+        return Check("driver", "note", detail, remedy)
     return Check("driver", "ok", name)
 
 
 def check_xnack(gpus: list[Gpu], noretry: str | None, environment: Mapping[str, str]) -> Check:
-    """Without fault retry a GPU has no page faults to report, so silence proves nothing."""
-    able = [gpu for gpu in gpus if chips.has_xnack(gpu) is not False]
+    """Say whether a job started here would have GPU page faults to report.
+
+    A GPU has those only if it may retry an access once the page is there, which AMD calls XNACK.
+    No other check speaks of page faults, so that none can contradict this one.
+    """
     if not gpus:
         return Check("xnack", "note", "there is no GPU to ask")
+    able = [gpu for gpu in gpus if chips.has_xnack(gpu) is not False]
     if not able:
-        detail = f"these GPUs ({_models(gpus)}) cannot retry a fault, so none is ever reported"
+        detail = (
+            f"these GPUs ({_models(gpus)}) cannot retry a memory access (XNACK), "
+            "so no page fault is ever reported"
+        )
         return Check("xnack", "note", detail)
     if len(able) < len(gpus):
         others = _models(gpu for gpu in gpus if gpu not in able)
-        detail = f"a process has fault retry only if all its GPUs do, and some do not ({others})"
+        detail = (
+            "a process has page faults only if all of its GPUs can retry a memory access "
+            f"(XNACK), and some cannot ({others})"
+        )
         return Check("xnack", "gap", detail, "give the job only the others' nodes in /dev/dri")
-    if noretry == "1" and not all(map(chips.chooses_xnack, able)):
-        detail = "amdgpu.noretry is 1, which turns fault retry off, so no page fault is reported"
+    driver_decides = not all(map(chips.chooses_xnack, able))
+    if noretry == "1" and driver_decides:
+        detail = "amdgpu.noretry is 1, which turns XNACK off, so no page fault is reported"
         return Check("xnack", "gap", detail, "boot with amdgpu.noretry=0, and set HSA_XNACK=1")
-    if environment.get("HSA_XNACK") != "1":
+    asked = environment.get("HSA_XNACK")
+    if noretry == "0" and asked not in ("0", "1"):
+        detail = "amdgpu.noretry is 0, which turns XNACK on by default, so page faults are reported"
+        return Check("xnack", "ok", detail)
+    if asked != "1":
         detail = "HSA_XNACK is not 1 here, so a job started here may have no page faults to report"
         return Check("xnack", "gap", detail, "if it uses managed memory, start it with HSA_XNACK=1")
-    if noretry != "0" and not all(map(chips.chooses_xnack, able)):
-        detail = "HSA_XNACK is 1, but on these GPUs the driver decides on fault retry"
+    if noretry != "0" and driver_decides:
+        detail = "HSA_XNACK is 1, but on these GPUs the driver decides whether XNACK is on"
         return Check("xnack", "note", detail, "if no fault is seen, boot with amdgpu.noretry=0")
     return Check("xnack", "ok", "HSA_XNACK is 1, so page faults are reported")
 
 
 def check_apu(gpus: list[Gpu]) -> Check:
-    if apus := [gpu for gpu in gpus if chips.is_apu(gpu)]:
-        detail = f"APUs ({_models(apus)}) share the host's memory: expect faults but no migration"
-        return Check("apu", "note", detail)
-    if without := [gpu for gpu in gpus if gpu.has_svm is False]:
-        detail = (
-            f"some GPUs ({_models(without)}) have no shared virtual memory, so nothing migrates"
-        )
-        return Check("apu", "note", detail)
+    """Say whether memory can migrate between the host and these GPUs."""
     if not gpus:
         return Check("apu", "note", "there is no GPU to ask")
-    return Check("apu", "ok", "no GPU is known as an APU, so memory can migrate")
+    apus = [gpu for gpu in gpus if chips.is_apu(gpu)]
+    if apus:
+        detail = f"APUs ({_models(apus)}) share the host's memory, so expect no migration"
+        return Check("apu", "note", detail)
+    unshared = [gpu for gpu in gpus if gpu.has_svm is False]
+    if unshared:
+        models = _models(unshared)
+        detail = f"some GPUs ({models}) have no shared virtual memory, so expect no migration"
+        return Check("apu", "note", detail)
+    return Check("apu", "ok", "no GPU is known to share the host's memory, so memory can migrate")

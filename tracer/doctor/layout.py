@@ -1,37 +1,31 @@
-"""`doctor`'s findings as text."""
+"""Lays out what `doctor` and `list` have found as text."""
 
 import textwrap
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from tracer.doctor.findings import Examination
 from tracer.text import printable
 
-_SIGHTS = {
-    "launched_events": "the driver's events for a command that kfd-tracer launches",
-    "all_events": "the driver's events for processes that run already (--pid, --all)",
-    "process_counters": "the driver's counters for any process (--pid, top)",
+_NARROWEST = 50
+_WIDTH_OF_NAMES = 96
+_WHAT_IT_SHOWS = {
+    "launched_events": "stalls, faults and resets of a command that kfd-tracer launches",
+    "all_events": "the same for processes that are running already (--pid, --all)",
+    "stall_causes": "which task caused each stall, and from which line of code",
+    "process_counters": "the driver's running totals for any process (--pid, top)",
     "host_activity": "what the host's memory management does meanwhile",
-    "kernel_log": "amdgpu's lines in the kernel log",
+    "kernel_log": "the GPU driver's lines in the kernel log",
     "perf": "perf counters and samples (-e, --sample)",
-    "runtime": "HIP calls, copies and kernels (--runtime)",
+    "runtime": "HIP calls, copies and GPU kernels (--runtime)",
 }
 
 
-def _hanging(lead: str, text: str, width: int) -> list[str]:
-    return textwrap.wrap(
-        printable(text),
-        max(width, 50),
-        initial_indent=lead,
-        subsequent_indent=" " * len(lead),
-        break_on_hyphens=False,
-        break_long_words=False,
-    )
-
-
 def lines(examination: Examination, width: int) -> Iterator[str]:
+    """Yield what `doctor` prints, in lines of about `width` columns."""
     yield "What can be seen here"
     for name, is_seen in examination.can_see.items():
-        yield from _hanging(f"  {'yes' if is_seen else 'NO':<4} ", _SIGHTS[name], width)
+        answer = "yes" if is_seen else "NO"
+        yield from _hanging(f"  {answer:<4} ", _WHAT_IT_SHOWS[name], width)
     yield ""
     yield "Why"
     for check in examination.checks:
@@ -39,4 +33,20 @@ def lines(examination: Examination, width: int) -> Iterator[str]:
         lead = f"  {status:<4} {check.id:<12} "
         yield from _hanging(lead, check.detail, width)
         if check.remedy:
-            yield from _hanging("-> ".rjust(len(lead) + 3), check.remedy, width)
+            yield from _hanging(f"{' ' * len(lead)}-> ", check.remedy, width)
+
+
+def name_lines(names: Iterable[str], indent: int) -> list[str]:
+    """Return names side by side, none of them broken, so that each can be copied."""
+    return _hanging(" " * indent, "  ".join(names), _WIDTH_OF_NAMES)
+
+
+def _hanging(lead: str, text: str, width: int) -> list[str]:
+    return textwrap.wrap(
+        printable(text),
+        max(width, _NARROWEST),
+        initial_indent=lead,
+        subsequent_indent=" " * len(lead),
+        break_on_hyphens=False,
+        break_long_words=False,
+    )
