@@ -3,6 +3,7 @@
 The wording is that of the driver's source in Linux 6.1, 6.12 and 7.3, and of older releases where
 public reports still show it. A pattern must match from the start of the message, after the
 driver's own prefixes, so that a task's name inside one message cannot pass for another message.
+The messages of one incident are listed in the order in which they are printed.
 """
 
 import enum
@@ -107,6 +108,13 @@ _RESETS = (
     Pattern(
         "gpu-reset", Role.OCCURS, r"GPU (?:reset|jobs stop) begin!(?:\. Source: +(?P<source>\d))?"
     ),
+    # The driver also resets a GPU in these ways when it loads, and at a suspend.
+    Pattern(
+        "gpu-reset",
+        Role.DETAIL,
+        r"(?:MODE[12]|BACO|GPU (?:smu |psp )?mode[12]) reset|ASIC reset failed"
+        r"|resume of IP block <\w+> failed",
+    ),
     Pattern("gpu-reset", Role.SHOWS, r"GPU reset succeeded, trying to resume"),
     Pattern("gpu-reset", Role.SHOWS, r"(?P<vram_lost>VRAM is lost)"),
     Pattern("gpu-reset", Role.RECOVERED, r"GPU reset\(\d+\) succe"),
@@ -114,13 +122,6 @@ _RESETS = (
         "gpu-reset",
         Role.FAILED,
         r"GPU reset\(\d+\) failed|GPU reset end with ret = -|GPU Recovery Failed",
-    ),
-    # The driver also resets a GPU in these ways when it loads, and at a suspend.
-    Pattern(
-        "gpu-reset",
-        Role.DETAIL,
-        r"(?:MODE[12]|BACO|GPU (?:smu |psp )?mode[12]) reset|ASIC reset failed"
-        r"|resume of IP block <\w+> failed",
     ),
 )
 
@@ -358,9 +359,14 @@ def pci_address(text: str) -> str | None:
     return prefixes["pci"] if prefixes else None
 
 
+def is_from_driver(text: str) -> bool:
+    """Whether a line of the kernel log is the GPU driver's, or mentions it."""
+    return _FROM_DRIVER.search(text) is not None
+
+
 def is_relevant(text: str) -> bool:
     """Whether a line of the kernel log is worth keeping, live or from a file."""
-    return bool(_FROM_DRIVER.search(text)) or match(text) is not None
+    return is_from_driver(text) or match(text) is not None
 
 
 def _fields(found: re.Match[str]) -> dict[str, str]:

@@ -6,17 +6,11 @@ from collections.abc import Iterator
 import attrs
 
 from tracer.kfd.lines import TIMED_CODES, Timed, TimedLines, decode_rare
+from tracer.logs.lines import visible
 from tracer.records import Dropped, Record
 
 MAX_PREFIX = 1024
 
-_INVISIBLE = re.compile(
-    rb"""\x1b\[[0-?]*[ -/]*[@-~] | \x1b[()][0-Z]    # colours
-    | \x1b\][^\a\x1b]*(?:\a|\x1b\\)               # window titles
-    | \xef\xbb\xbf | \xe2\x80\x8b | \x1a\Z        # byte-order marks, zero widths, DOS's end
-    """,
-    re.VERBOSE,
-)
 _SPELLED_NUL = re.compile(rb" (?:#000|\^@|\\u0000|\\x00|\\0+)\Z")  # that of a 6.12 restore
 _SPACES = re.compile(rb"[ \t]+")
 _QUOTED = re.compile(rb"""(?:\bb)?(["'])([1-9a-f] [0-9a-f][^"']{0,200}?)(?:\\r)?(?:\\n)?\1""")
@@ -29,7 +23,7 @@ _CAUSES = ("job hang", "RAS error", "MES hang", "HWS hang", "user ", "unknown")
 
 def tidy(line: bytes) -> bytes:
     """The line without colours, padding or quotes. Of a comment nothing is left."""
-    line = _INVISIBLE.sub(b"", line).replace(b"\xc2\xa0", b" ").strip()
+    line = visible(line).strip()
     if line.startswith((b"#", b"//")):
         return b""
     if (quoted := _QUOTED.search(line)) and not decode_rare(line, None, None):
