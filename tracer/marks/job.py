@@ -9,8 +9,9 @@ import itertools
 import numbers
 import os
 import socket
-import threading
+from collections.abc import Iterable
 from contextlib import AbstractContextManager
+from threading import RLock, get_native_id
 from time import monotonic
 from typing import Any
 
@@ -43,7 +44,7 @@ def mark(name: str, /, **values: object) -> AbstractContextManager[None]:
     if monotonic() >= _process.next_look:
         _process.look()
     if _process.tracers:
-        return _Span(name, values)
+        return _Span((name, values))
     return _UNTRACED
 
 
@@ -92,9 +93,10 @@ class _Process:
         self.tracers: tuple[_Tracer, ...] = ()
         self.next_look = 0.0
         self.numbers = itertools.count()
+        self.packer = msgpack.Packer(default=_simplify, unicode_errors="backslashreplace")
         # It is held for microseconds, and only by this process's own threads. It is re-entrant,
         # because a signal handler or a finaliser may make a mark while its thread holds it.
-        self.lock = threading.RLock()
+        self.lock = RLock()
         # Such a nested mark finds this set, and must then leave the rings alone.
         self.is_busy = False
         self._names_by_ancestry: list[str] | None = None
@@ -157,69 +159,69 @@ class _Process:
                 on_failure.pop_all()
 
 
+class _Untraced:
+    """Every mark in a process that has no tracer.
+
+    Its methods are built-in functions that do nothing, because two calls of Python functions would
+    double what such a mark costs. `"".format` accepts any arguments and returns a false value, so
+    an exception in the block passes on.
+    """
+
+    __enter__: Any = staticmethod(type(None))
+    __exit__: Any = staticmethod("".format)
+
+
 class _Span:
     """One mark, in a process that has a tracer."""
 
-    __slots__ = ("_begun_for", "_name", "_number", "_values")
+    __slots__ = ("_begun_for", "_name_and_values", "_number")
 
-    def __init__(self, name: str, values: dict[str, object]) -> None:
-        self._name = name
-        self._values = values
-        self._number = 0
-        self._begun_for: list[_Tracer] = []
+    def __init__(self, name_and_values: tuple[str, dict[str, object]]) -> None:
+        self._name_and_values = name_and_values
 
     def __enter__(self) -> None:
-        details = _pack(self._name, self._values)
+        self._begun_for: list[_Tracer] = []
         process = _process
         with process.lock:
-            if details is None or process.is_busy:
+            if process.is_busy:
                 _count_loss(process.tracers, ring.LOST_MARKS)
                 return
             process.is_busy = True
             try:
+                details = process.packer.pack(self._name_and_values)
                 self._number = next(process.numbers)
-                tid = threading.get_native_id()
+                tid = get_native_id()
                 time_ns = now_ns()
                 for tracer in process.tracers:
                     if tracer.writer.begin(time_ns, self._number, tid, details):
                         self._begun_for.append(tracer)
+            except Exception:  # The values cannot be packed.
+                process.packer.reset()
+                _count_loss(process.tracers, ring.LOST_MARKS)
             finally:
                 process.is_busy = False
 
-    def __exit__(self, *exception: object) -> None:
+    def __exit__(self, kind: object, error: object, traceback: object) -> None:
         time_ns = now_ns()
         process = _process
         with process.lock:
-            # A tracer may have gone since, or belong to the parent that forked us in the block.
-            tracers = [tracer for tracer in self._begun_for if tracer.is_open]
-            self._begun_for = []
             if process.is_busy:
-                _count_loss(tracers, ring.LOST_ENDS)
+                _count_loss(self._begun_for, ring.LOST_ENDS)
                 return
             process.is_busy = True
             try:
-                for tracer in tracers:
-                    tracer.writer.end(time_ns, self._number)
+                for tracer in self._begun_for:
+                    # It may have gone since, or belong to the parent that forked us in the block.
+                    if tracer.is_open:
+                        tracer.writer.end(time_ns, self._number)
             finally:
                 process.is_busy = False
 
 
-def _count_loss(tracers: "tuple[_Tracer, ...] | list[_Tracer]", counter: int) -> None:
+def _count_loss(tracers: Iterable[_Tracer], counter: int) -> None:
     for tracer in tracers:
-        tracer.writer.counters[counter] += 1
-
-
-def _pack(name: str, values: dict[str, object]) -> bytes | None:
-    """Return the mark's name and values as msgpack, or None if they cannot be sent."""
-    try:
-        details: bytes = msgpack.packb(
-            (name, values), default=_simplify, unicode_errors="backslashreplace"
-        )
-    except Exception:
-        return None
-    if len(details) > ring.MAX_DETAILS_BYTES:
-        return None
-    return details
+        if tracer.is_open:
+            tracer.writer.counters[counter] += 1
 
 
 def _simplify(value: Any) -> object:
@@ -241,6 +243,6 @@ def _start_afresh_in_child() -> None:
         tracer.close()
 
 
-_UNTRACED = contextlib.nullcontext()
+_UNTRACED: AbstractContextManager[None] = _Untraced()
 _process = _Process()
 os.register_at_fork(after_in_child=_start_afresh_in_child)

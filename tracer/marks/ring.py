@@ -65,9 +65,9 @@ class Writer(_Ring):
     """The job's side of a ring. Only one thread at a time may use it."""
 
     def begin(self, time_ns: int, number: int, tid: int, details: bytes) -> bool:
-        """Store the beginning of a mark. If there is no room, count it and return False."""
+        """Store the beginning of a mark. If it does not fit, count it and return False."""
         entry = _ENTRY.pack(time_ns, number, tid, len(details)) + details
-        if self._append(entry, CAPACITY - _KEPT_FOR_ENDS):
+        if len(details) <= MAX_DETAILS_BYTES and self._append(entry, CAPACITY - _KEPT_FOR_ENDS):
             return True
         self.counters[LOST_MARKS] += 1
         return False

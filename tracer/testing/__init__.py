@@ -1,5 +1,21 @@
-"""A simulated GPU, for demos and for testing code that uses a trace."""
+"""Help with tests: a simulated GPU that plays a `Story`, and the `kfd_trace` fixture."""
 
-from tracer.testing.simulated_gpu import SimulatedGpu
+from typing import TYPE_CHECKING
 
-__all__ = ["SimulatedGpu"]
+from tracer import lazy
+
+if TYPE_CHECKING:
+    from tracer.testing.guard import TraceGuard
+    from tracer.testing.simulated_gpu import SimulatedGpu
+    from tracer.testing.story import Story
+else:
+    __getattr__ = lazy.exports(
+        __name__,
+        {
+            "SimulatedGpu": "tracer.testing.simulated_gpu",
+            "Story": "tracer.testing.story",
+            "TraceGuard": "tracer.testing.guard",
+        },
+    )
+
+__all__ = ["SimulatedGpu", "Story", "TraceGuard"]

@@ -1,57 +1,79 @@
 """A source that needs no GPU."""
 
-import heapq
 import itertools
 import os
-from operator import itemgetter
 
 import trio
 
 from tracer.clock import now_ns
+from tracer.errors import UnavailableError
 from tracer.kfd.decoder import Decoder
 from tracer.kfd.device import LANES
-from tracer.records import Record
-from tracer.testing import scenario
+from tracer.testing import story as stories
+from tracer.text import MILLISECOND_NS, SECOND_NS, format_duration
 from tracer.trace.feed import Feed
 
 
 class SimulatedGpu:
-    """Two made-up GPUs. The trace's header and its GPUs are marked `simulated`.
+    """A source of two made-up GPUs. The trace's header and its GPUs are marked `simulated`.
 
-    The traced process, or else ours, bounces 2 MiB between the CPU and a GPU 40 times, and then has
-    its queues stopped for 1.2 s by a made-up compaction of the host's memory. That takes two
-    seconds; without `paced` it is all sent at once.
+    They act out a `story`. In the default one, which takes two seconds, the traced process bounces
+    2 MiB between the CPU and a GPU 40 times, and then has its queues stopped for 1.2 s while the
+    host compacts memory. If the story is not `paced`, it is all sent at once, as having just
+    happened. The source returns when the story is over, and cancelling it leaves the rest untold.
     """
 
-    def __init__(self, *, paced: bool = True) -> None:
+    def __init__(self, story: stories.Story | None = None, *, paced: bool = True) -> None:
+        self._story = stories.demo_story() if story is None else story
         self._paced = paced
 
     async def __call__(
         self, feed: Feed, *, task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED
     ) -> None:
         kinds = [kind.kind for lane in LANES for kind in lane.kinds]
-        settings = {"kinds": kinds, "coverage": "process", "pump": False, "priority": "normal"}
-        feed.describe(gpus=scenario.GPUS, simulated=True, kfd=settings)
-        # Unpaced, the story is back-dated, since no event can come from after the trace's end.
-        start_ns = max(0, now_ns() - 2 * 10**9)
+        settings = {
+            "kinds": kinds,
+            "coverage": "process",
+            # A story has no workers, so none can have been missed.
+            "finds_workers": True,
+            "pump": False,
+            "priority": "normal",
+        }
+        feed.describe(gpus=stories.GPUS, simulated=True, kfd=settings)
         if self._paced:
             task_status.started()
             await feed.wait_running()
-            start_ns = now_ns()
+            await self._tell(feed, now_ns())
         else:
-            feed._begin_earlier(start_ns)
-        decoder, pid = Decoder(scenario.PAGE_SIZE), feed.pid or os.getpid()
-        story = heapq.merge(
-            scenario.context(pid, start_ns), scenario.lines(pid, start_ns), key=itemgetter(0)
-        )
-        for ms, group in itertools.groupby(story, lambda part: (part[0] - start_ns) // 10**6):
-            if self._paced:
-                await trio.sleep(max(0, start_ns + (ms + 1) * 10**6 - now_ns()) / 1e9)
-            for _, part in group:
-                if isinstance(part, Record):
-                    decoder.add(part)
-                else:
-                    decoder.feed(str(part).encode(), 0)
-            feed.send_nowait(decoder.take())
-        if not self._paced:
+            await self._tell(feed, self._back_date(feed))
             task_status.started()
+
+    def _back_date(self, feed: Feed) -> int:
+        """Move the trace's start so far back that the story fits before its end."""
+        length_ns = stories.length_ns(self._story)
+        start_ns = now_ns() - length_ns
+        if start_ns < 0:
+            raise UnavailableError(
+                f"a story of {format_duration(length_ns)} would begin before this machine booted",
+                remedy="shorten it",
+            )
+        feed._begin_earlier(start_ns)
+        return start_ns
+
+    async def _tell(self, feed: Feed, start_ns: int) -> None:
+        decoder = Decoder(stories.PAGE_SIZE)
+        moments = stories.tell(self._story, feed.pid or os.getpid(), start_ns)
+        # What happens within one millisecond goes in one batch.
+        for millisecond, group in itertools.groupby(moments, lambda m: m[0] // MILLISECOND_NS):
+            await self._wait_until((millisecond + 1) * MILLISECOND_NS)
+            for _, event in group:
+                if isinstance(event, str):
+                    decoder.feed(event.encode(), 0)
+                else:
+                    decoder.add(event)
+            feed.send_nowait(decoder.take())
+        await self._wait_until(start_ns + stories.length_ns(self._story))
+
+    async def _wait_until(self, time_ns: int) -> None:
+        if self._paced:
+            await trio.sleep(max(0, time_ns - now_ns()) / SECOND_NS)
