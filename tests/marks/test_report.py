@@ -9,7 +9,13 @@ from tracer.analysis.totals import marks
 
 def mark(start, length, name="step", *, pid=PID, outcome="complete", **values):
     return r.Mark(
-        time_ns=start, pid=pid, tid=pid, name=name, duration_ns=length, outcome=outcome, values=values
+        time_ns=start,
+        pid=pid,
+        tid=pid,
+        name=name,
+        duration_ns=length,
+        outcome=outcome,
+        values=values,
     )
 
 
@@ -33,7 +39,10 @@ def test_the_stopped_rank_is_named_and_not_those_that_waited_for_it():
     for rank in range(8):
         events += process(pid=100 + rank, rank=rank) + steps(pid=100 + rank)
     # Marks inside and around the step hold the same stall.
-    events += [mark(1720 * MS, 1550 * MS, "backward", pid=105), mark(S, 3500 * MS, "epoch", pid=105)]
+    events += [
+        mark(1720 * MS, 1550 * MS, "backward", pid=105),
+        mark(S, 3500 * MS, "epoch", pid=105),
+    ]
     report = report_on(events)
     found = finding(report, "stalled-step")
     assert found.title == (

@@ -3,14 +3,14 @@
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from tracer import records
 from tracer.analysis import wording
 from tracer.analysis.findings.facts import Facts, ProcessFacts
 from tracer.analysis.mark_words import spell_mark
 from tracer.analysis.report import verdict
 from tracer.analysis.report.results import Finding
-from tracer.analysis.totals.marks import Marks, TimedMark, series_name
 from tracer.analysis.totals.losses import Losses
-from tracer import records
+from tracer.analysis.totals.marks import Marks, TimedMark, series_name
 from tracer.text import MILLISECOND_NS, format_duration, plural
 
 # A mark is slow if it took this many times its usual duration, and at least this much longer.
