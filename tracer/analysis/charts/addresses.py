@@ -8,7 +8,7 @@ from tracer.analysis.charts import results
 from tracer.analysis.charts.results import AddressMap, Stretch
 from tracer.analysis.charts.spool import FAULT, Rows
 from tracer.analysis.report.results import HotRange
-from tracer.analysis.totals.paging import TO_GPU, TO_HOST
+from tracer.analysis.totals.spans import TO_GPU, TO_HOST
 from tracer.analysis.totals.tables import Ints, covered
 
 COLUMNS = 900

@@ -57,15 +57,15 @@ class Bands:
         while self._kept > MAX_BANDS:
             self._halve()
 
-    def rows(self, process: int, stall_starts: Ints, stall_ends: Ints) -> list[MarkRow]:
-        """Return a row for each of the names that took most of a process's time."""
+    def rows(self, process: int, stall_starts: Ints, stall_ends: Ints, most: int) -> list[MarkRow]:
+        """Return a row of at most `most` bands for each name that took much of a process's time."""
         heaps = self._heaps.get(process, {})
         names = sorted(heaps, key=lambda name: -sum(mark.duration_ns for mark in heaps[name]))
         return [
             MarkRow(
                 name=name,
                 count=self._counts[process, name],
-                bands=_bands(heaps[name], stall_starts, stall_ends),
+                bands=_bands(heapq.nlargest(most, heaps[name]), stall_starts, stall_ends),
             )
             for name in names[:MAX_ROWS_OF_PROCESS]
         ]

@@ -1,10 +1,11 @@
 """Chooses what the page's charts show, once the totals say which processes matter."""
 
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import TYPE_CHECKING
 
 import numpy as np
 
+from tracer import records
 from tracer.analysis.charts import addresses, rates
 from tracer.analysis.charts.bands import Bands
 from tracer.analysis.charts.results import (
@@ -16,189 +17,159 @@ from tracer.analysis.charts.results import (
     Stretch,
 )
 from tracer.analysis.charts.spool import Rows, Spool
+from tracer.analysis.findings.facts import Facts, ProcessFacts
 from tracer.analysis.findings.paging_rules import bounces
-from tracer.analysis.processes import Life, Machine
-from tracer.analysis.report.assembly import Assembly
-from tracer.analysis.report.results import HostReport, HotRange, Incident, ProcessReport, Report
-from tracer.analysis.totals.state import State
-from tracer.analysis.totals.tables import Ints
-from tracer.text import SECOND_NS
+from tracer.analysis.processes import Machine
+from tracer.analysis.report.results import HotRange
+from tracer.analysis.totals.fold import Fields, Fold, Handlers
+from tracer.analysis.totals.paging import Paging
+from tracer.analysis.totals.stalls import Episodes
+
+if TYPE_CHECKING:
+    from tracer.analysis.totals.state import State
 
 MAX_HOSTS = 8
 MAX_PROCESSES = 16  # of each host
 MAX_ADDRESS_CHARTS = 4
-MAX_STALLS = 20_000  # that are drawn one by one, on the whole page
-MAX_STALLS_OF_PROCESS = 2000
-MAX_INCIDENTS = 1000  # of each host
+MAX_BARS = 20_000  # stalls that are drawn one by one on the whole page, and as many marks of a name
+MAX_BARS_IN_ROW = 2000
 # The steps of a rate. So a second in an hour has a step of its own, for up to two hosts.
 MAX_STEPS, MIN_STEPS = 3600, 900
 _CLOSE_UP_TRIPS = 12
 _CLOSE_UP_ROWS = 16
 _TRIPS_THAT_CAN_BE_SEEN = 120  # across the whole width of a chart
-_SAME_BOOT_NS = 30 * SECOND_NS  # how far the wall clock may drift within one boot
 
 
-class _Member(NamedTuple):
-    life: Life
-    process: ProcessReport
+class ChartFold(Fold):
+    """Keeps the events that the charts need, and gives the report its `charts`."""
 
+    def __init__(self, state: "State") -> None:
+        super().__init__(state)
+        self._spool = Spool()
+        self._bands = Bands()
 
-class ChartFold(Spool):
-    """Keeps the events that the charts need, until `finish` is called."""
+    def handlers(self) -> Handlers:
+        return {
+            records.PageFault: lambda chunk: self._spool.add_faults(chunk.faults),
+            records.Migration: lambda chunk: self._spool.add_moves(chunk.moves),
+            records.Kernel: lambda chunk: self._spool.add_kernels(chunk.table, chunk.owners),
+            records.Mark: lambda chunk: self._bands.add(chunk.table, chunk.owners),
+        }
 
-    def __init__(self) -> None:
-        super().__init__()
-        self.bands = Bands()
-
-    def finish(self, report: Report, state: State, assembly: Assembly) -> Charts:
-        return _Builder(self, self.bands, report, state, assembly).charts()
+    def report_fields(self, facts: Facts) -> Fields:
+        return {"charts": _Builder(facts, self._spool, self._bands).charts()}
 
 
 class _Builder:
-    def __init__(
-        self, spool: Spool, bands: Bands, report: Report, state: State, assembly: Assembly
-    ) -> None:
-        self._spool, self._bands = spool, bands
-        self._report, self._state, self._assembly = report, state, assembly
-        self._members = list(map(_Member, assembly.lives, report.processes))
-        self._hosts = dict(zip(assembly.machines, report.hosts, strict=True))
+    """Builds the charts of one report, reading the spool only once."""
+
+    def __init__(self, facts: Facts, spool: Spool, bands: Bands) -> None:
+        self._facts, self._spool, self._bands = facts, spool, bands
+        self._machines = _worst_machines(facts)
+        self._most_steps = max(2 * MAX_STEPS // max(len(self._machines), 2), MIN_STEPS)
+        self._cases: dict[Machine, list[ProcessFacts]] = {m: [] for m in self._machines}
+        for case in facts.processes:
+            if case.life.machine in self._cases:
+                self._cases[case.life.machine].append(case)
 
     def charts(self) -> Charts:
-        machines = self._worst_machines()
-        most_steps = max(2 * MAX_STEPS // max(len(machines), 2), MIN_STEPS)
-        counters = {machine: self._rates(machine, most_steps) for machine in machines}
-        paged = [member for member in self._members if self._ranges(member)]
-        paged.sort(key=lambda member: -self._ranges(member)[0].round_trips)
-        on_shown_hosts = [member for member in paged if member.life.machine in counters]
-        maps = [self._address_maps(member) for member in on_shown_hosts[:MAX_ADDRESS_CHARTS]]
+        counters = {
+            machine: rates.Rates(self._steps(machine), [case.life.index for case in cases])
+            for machine, cases in self._cases.items()
+        }
+        paged = [case for case in self._facts.processes if case.ranges]
+        paged.sort(key=lambda case: -case.ranges[0].round_trips)
+        on_axis = [case for case in paged if case.life.machine in self._cases]
+        maps = [
+            _AddressMaps(case, self._extent(case.life.machine))
+            for case in on_axis[:MAX_ADDRESS_CHARTS]
+        ]
         for rows in self._spool:
             for counter in counters.values():
                 counter.add(rows)
             for address_maps in maps:
                 address_maps.add(rows)
         return Charts(
-            hosts=[self._host(m, counter, most_steps) for m, counter in counters.items()],
-            hosts_left_out=len(self._hosts) - len(machines),
+            hosts=[self._host(machine, counter) for machine, counter in counters.items()],
+            hosts_left_out=len(self._facts.hosts) - len(counters),
             addresses=[address_maps.result() for address_maps in maps],
             addresses_left_out=len(paged) - len(maps),
         )
 
-    def _worst_machines(self) -> list[Machine]:
-        """Return the hosts with incidents, then those with the worst processes, then any."""
-        troubled = (machine for machine in self._hosts if self._incidents(machine))
-        with_processes = (member.life.machine for member in self._members)
-        return list(dict.fromkeys([*troubled, *with_processes, *self._hosts]))[:MAX_HOSTS]
-
-    def _ranges(self, member: _Member) -> list[HotRange]:
-        return self._assembly.ranges.get(member.life.index, [])
-
     def _traced(self, machine: Machine) -> list[Stretch]:
-        starts, ends = self._assembly._windows[machine]
+        starts, ends = self._facts.windows[machine]
         return list(map(Stretch, starts.tolist(), ends.tolist()))
 
     def _extent(self, machine: Machine) -> Stretch:
         traced = self._traced(machine) or [Stretch(0, 0)]
         return Stretch(traced[0].start_ns, traced[-1].end_ns)
 
-    def _incidents(self, machine: Machine) -> list[Incident]:
-        host = self._hosts[machine]
-        extent = self._extent(machine)
-        return [found for found in self._report.incidents if _happened_in(found, host, extent)]
+    def _steps(self, machine: Machine) -> rates.Steps:
+        return rates.Steps(self._extent(machine), self._most_steps)
 
-    def _rates(self, machine: Machine, most_steps: int) -> rates.Rates:
-        own = [member.life.index for member in self._members if member.life.machine is machine]
-        return rates.Rates(rates.Steps(self._extent(machine), most_steps), own)
-
-    def _host(self, machine: Machine, counter: rates.Rates, most_steps: int) -> HostChart:
+    def _host(self, machine: Machine, counter: rates.Rates) -> HostChart:
         drawn = [
-            member
-            for member in self._members
-            if member.life.machine is machine
-            and (member.process.longest_stalls or member.life.index in self._bands)
+            case
+            for case in self._cases[machine]
+            if case.process.longest_stalls or case.life.index in self._bands
         ]
-        extent = self._extent(machine)
-        steps = rates.Steps(extent, most_steps)
         shown = drawn[:MAX_PROCESSES]
-        rows_on_page = max(len(shown), 1) * min(len(self._hosts), MAX_HOSTS)
-        most_stalls = min(MAX_STALLS // rows_on_page, MAX_STALLS_OF_PROCESS)
-        memory = self._state.hosts[machine].memory
+        rows_on_page = max(len(shown), 1) * len(self._machines)
+        most_bars = min(MAX_BARS // rows_on_page, MAX_BARS_IN_ROW)
+        steps = self._steps(machine)
+        memory = self._facts.state.hosts[machine].memory
+        of_host = rates.host_series(self._extent(machine), self._most_steps, memory)
         return HostChart(
-            host=self._hosts[machine],
+            host=self._facts.hosts[machine],
             traced=self._traced(machine),
-            incidents=self._incidents(machine)[:MAX_INCIDENTS],
-            processes=[self._process(member, steps, most_stalls) for member in shown],
+            processes=[self._process(case, steps, most_bars) for case in shown],
             processes_left_out=len(drawn) - len(shown),
-            series=[*counter.series(), *rates.host_series(extent, most_steps, memory)],
+            series=[*counter.series(), *of_host],
         )
 
-    def _process(self, member: _Member, steps: rates.Steps, most_stalls: int) -> ProcessChart:
-        episodes = self._assembly.episodes(member.life)
+    def _process(self, case: ProcessFacts, steps: rates.Steps, most_bars: int) -> ProcessChart:
+        episodes = self._facts.all_episodes(case.life)
         starts, ends = episodes.starts, episodes.ends
-        has_too_many = len(starts) > most_stalls
+        has_too_many = len(starts) > most_bars
         return ProcessChart(
-            process=member.process,
-            stalls=list(self._longest_stalls(member, most_stalls)),
+            process=case.process,
+            stalls=list(_longest_stalls(case, episodes, most_bars)),
             time_stalled=rates.time_stalled(steps, starts, ends) if has_too_many else None,
-            marks=self._bands.rows(member.life.index, starts, ends),
-        )
-
-    def _longest_stalls(self, member: _Member, most: int) -> Iterator[StallBar]:
-        episodes = self._assembly.episodes(member.life)
-        longest = np.argsort(episodes.starts - episodes.ends, kind="stable")[:most]
-        for row in np.sort(longest).tolist():
-            yield StallBar(
-                start_ns=int(episodes.starts[row]),
-                end_ns=int(episodes.ends[row]),
-                triggers=self._state.stalls.triggers(int(episodes.flags[row])),
-                retries=int(episodes.retries[row]),
-            )
-
-    def _address_maps(self, member: _Member) -> "_AddressMaps":
-        first_ns, last_ns = self._assembly.busy(member.life)
-        margin_ns = (last_ns - first_ns) // 50 + 1
-        traced = self._extent(member.life.machine)
-        when = Stretch(max(first_ns - margin_ns, traced.start_ns), last_ns + margin_ns)
-        return _AddressMaps(
-            member,
-            self._hosts[member.life.machine],
-            self._ranges(member),
-            self._assembly.extents(member.life),
-            when,
-            traced,
+            marks=self._bands.rows(case.life.index, starts, ends, most_bars),
         )
 
 
-def _happened_in(incident: Incident, host: HostReport, extent: Stretch) -> bool:
-    """Return whether an incident belongs to this boot of a host, and has a place on its chart."""
-    if incident.host != host.host or incident.time_ns is None:
-        return False
-    if incident.unix_ns is not None and host.start_unix_ns is not None:
-        boot_unix_ns = host.start_unix_ns - (host.start_ns or 0)
-        if abs(incident.unix_ns - incident.time_ns - boot_unix_ns) > _SAME_BOOT_NS:
-            return False
-    return extent.start_ns <= incident.time_ns <= extent.end_ns
+def _worst_machines(facts: Facts) -> list[Machine]:
+    """Return the hosts whose GPUs failed, then those with the worst processes, then any."""
+    failed = (machine for machine, host in facts.hosts.items() if host.resets or host.vm_faults)
+    with_processes = (case.life.machine for case in facts.processes)
+    return list(dict.fromkeys([*failed, *with_processes, *facts.hosts]))[:MAX_HOSTS]
+
+
+def _longest_stalls(case: ProcessFacts, episodes: Episodes, most: int) -> Iterator[StallBar]:
+    longest = np.argsort(episodes.starts - episodes.ends, kind="stable")[:most]
+    for row in np.sort(longest).tolist():
+        yield StallBar(
+            start_ns=int(episodes.starts[row]),
+            end_ns=int(episodes.ends[row]),
+            triggers=case.stalls.triggers(int(episodes.flags[row])),
+            retries=int(episodes.retries[row]),
+        )
 
 
 class _AddressMaps:
     """One process's memory, and a close-up if its ping-pong is too fast to be seen in that."""
 
-    def __init__(
-        self,
-        member: _Member,
-        host: HostReport,
-        ranges: list[HotRange],
-        migrated: tuple[Ints, Ints],
-        when: Stretch,
-        traced: Stretch,
-    ) -> None:
-        self._member, self._host, self._ranges = member, host, ranges
-        starts, ends = migrated
+    def __init__(self, case: ProcessFacts, traced: Stretch) -> None:
+        self._case = case
+        ranges, index = case.ranges, case.life.index
+        starts, ends = case.facts.places.search.extents(index)
         self._shows_faults = len(starts) == 0
         if self._shows_faults:
             edges = sorted((hot.address, hot.address + hot.size_bytes) for hot in ranges)
             starts, ends = np.array(edges, np.int64).T
         rows = addresses.choose_addresses(starts, ends, ranges)
-        index = member.life.index
+        when = _busy_time(case, traced)
         self._overview = addresses.Residence(index, rows, when, faults=self._shows_faults)
         self._bouncing = next(filter(bounces, ranges), None)
         self._close_up = self._bouncing and _close_up(index, self._bouncing, traced)
@@ -210,14 +181,23 @@ class _AddressMaps:
 
     def result(self) -> AddressChart:
         return AddressChart(
-            process=self._member.process,
-            host=self._host,
-            ranges=self._ranges,
+            process=self._case.process,
+            host=self._case.host,
+            ranges=self._case.ranges,
             shows_faults=self._shows_faults,
             overview=self._overview.result(),
             close_up=self._close_up.result() if self._close_up else None,
             close_up_range=self._bouncing,
         )
+
+
+def _busy_time(case: ProcessFacts, traced: Stretch) -> Stretch:
+    """Return when a process migrated or faulted, with a margin. The grid spans only this."""
+    times = case.facts.fold(Paging).migration_times(case.life)
+    times += (time_ns for hot in case.ranges for time_ns in (hot.first_ns, hot.last_ns))
+    first_ns, last_ns = min(times), max(times)
+    margin_ns = (last_ns - first_ns) // 50 + 1
+    return Stretch(max(first_ns - margin_ns, traced.start_ns), last_ns + margin_ns)
 
 
 def _close_up(process: int, hot: HotRange, traced: Stretch) -> addresses.Residence | None:

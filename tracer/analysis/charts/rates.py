@@ -7,7 +7,7 @@ import numpy as np
 from tracer.analysis.charts.results import Series, Stretch, round_step
 from tracer.analysis.charts.spool import FAULT, KERNEL, Rows
 from tracer.analysis.totals import host_memory
-from tracer.analysis.totals.paging import TO_GPU, TO_HOST
+from tracer.analysis.totals.spans import TO_GPU, TO_HOST
 from tracer.analysis.totals.tables import Ints, covered
 
 _SERIES_OF_KINDS = {KERNEL: "kernel_ns", FAULT: "faults", TO_GPU: "to_gpu", TO_HOST: "to_host"}

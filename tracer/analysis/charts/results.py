@@ -10,7 +10,7 @@ import attrs
 from tracer.text import DAY_NS, HOUR_NS, MINUTE_NS, SECOND_NS
 
 if TYPE_CHECKING:
-    from tracer.analysis.report.results import HostReport, HotRange, Incident, ProcessReport
+    from tracer.analysis.report.results import HostReport, HotRange, ProcessReport
 
 # What one cell of an `AddressMap` shows.
 NOTHING, ON_HOST, ON_GPU, MOVED_TO_HOST, MOVED_TO_GPU, BOTH_WAYS, FAULTED = range(7)
@@ -94,7 +94,6 @@ class HostChart:
 
     host: "HostReport"
     traced: list[Stretch]
-    incidents: "list[Incident]"
     processes: list[ProcessChart]
     processes_left_out: int
     series: list[Series]

@@ -3,14 +3,16 @@
 They go to an unnamed temporary file, so memory stays flat and a pipe need not be read twice.
 """
 
+import os
 import tempfile
+import weakref
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from tracer.analysis.totals.paging import Faults, Moves, lengths_of
+from tracer.analysis.totals.spans import Faults, Moves, lengths_of
 from tracer.analysis.totals.tables import Ints, ints
 from tracer.errors import OutputError, from_os_error
 from tracer.records.table import Table
@@ -32,6 +34,8 @@ class Spool:
 
     def __init__(self) -> None:
         self._file = tempfile.SpooledTemporaryFile(_BYTES_IN_MEMORY)  # noqa: SIM115
+        # An analysis may be asked for a report at any time, so nobody is there to close it.
+        weakref.finalize(self, self._file.close)
 
     def close(self) -> None:
         self._file.close()
@@ -57,6 +61,7 @@ class Spool:
         for name, column in zip(_ROW.names or (), (processes, *columns), strict=True):
             rows[name] = column
         try:
+            self._file.seek(0, os.SEEK_END)
             self._file.write(rows.tobytes())
             self._file.flush()
         except OSError as error:

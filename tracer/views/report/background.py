@@ -118,6 +118,8 @@ def incident_time(incident: Incident) -> str:
     date = format_date(incident.unix_ns)
     if date:
         return date
+    if incident.stamp:
+        return incident.stamp
     if incident.time_ns is not None:
         return since_boot(incident.time_ns)
     return "time unknown"
@@ -144,12 +146,14 @@ def software(host: HostReport) -> list[Remark]:
     """Return the versions that are known for a host, and its changed driver parameters."""
     versions = host.versions
     firmware = ", ".join(f"{name} {version}" for name, version in versions.firmware.items())
+    parameters = ", ".join(f"{name}={value}" for name, value in versions.parameters.items())
     parts = {
         "Linux": versions.kernel,
         "amdgpu driver": versions.driver,
         "firmware": firmware,
         "ROCm runtime": versions.runtime,
         "kfd-tracer": versions.tracer,
+        "changed amdgpu parameters": parameters,
     }
     return [Remark(label, text) for label, text in parts.items() if text]
 

@@ -8,9 +8,9 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from tracer.analysis import wording
-from tracer.analysis.report import verdict
 from tracer.analysis.report.figures import FIGURES, Figure
 from tracer.analysis.report.results import Report
+from tracer.logs.incident import IDS as INCIDENT_IDS
 from tracer.views.report import layout
 from tracer.views.report.background import LOWER_BOUNDS, SIMULATED
 from tracer.views.report.layout import wrapped
@@ -23,6 +23,8 @@ _ALWAYS_SHOWN = ("duration", "stalled", "faults", "migrated")
 _UNHARMED_BY_LOSS = ("duration", "fault-p50", "fault-p99", "lost")
 _HEADLINES = {"stalled": "Time stalled", "migrated": "Migrated memory"}
 _UNEQUAL_LENGTHS = 1.5  # from this ratio on
+# The findings that the driver's events for a whole GPU show, and the figure that counts those.
+_COUNTED_BY = {"gpu-reset": "resets", "vm-fault": "vm-faults", "throttled": "throttles"}
 
 
 class _Pair(NamedTuple):
@@ -35,6 +37,15 @@ class _Pair(NamedTuple):
     can_lose: bool
 
 
+class _Fates(NamedTuple):
+    """What became of each finding. The `unseen` are missing, but could not have been seen."""
+
+    new: list[str]
+    gone: list[str]
+    unseen: list[str]
+    remaining: list[str]
+
+
 def to_dict(before: Report, after: Report) -> dict[str, Any]:
     """Return what `diff --json` prints."""
 
@@ -45,6 +56,7 @@ def to_dict(before: Report, after: Report) -> dict[str, Any]:
             "lower_bounds": report.lower_bounds,
             "simulated": report.simulated,
             "findings": _ids(report),
+            "blind_spots": list(dict.fromkeys(spot.id for spot in report.blind_spots)),
         }
 
     def table(pairs: Iterator[_Pair]) -> dict[str, Any]:
@@ -55,6 +67,7 @@ def to_dict(before: Report, after: Report) -> dict[str, Any]:
 
     return {
         "summary": _summary(before, after),
+        **_fates(before, after)._asdict(),
         "before": side(before),
         "after": side(after),
         "figures": table(_figures(before, after)),
@@ -68,7 +81,8 @@ def lines(before: Report, after: Report, *, width: int) -> list[Line]:
     summary = _summary(before, after)
     if before.simulated or after.simulated:
         summary = SIMULATED + summary
-    found = wrapped(summary, width, "problem" if after.findings else "strong")
+    is_bad = after.findings or _fates(before, after).unseen
+    found = wrapped(summary, width, "problem" if is_bad else "strong")
     for section in _sections(before, after):
         if section.rows:
             found += [BLANK, *layout.table(section, width)]
@@ -81,16 +95,23 @@ def lines(before: Report, after: Report, *, width: int) -> list[Line]:
 def _sections(before: Report, after: Report) -> Iterator[Section]:
     def spell(pair: _Pair, value: float | None, report: Report) -> str:
         text = pair.figure.format(value)
-        if pair.can_lose and report.lower_bounds and value is not None:
+        if pair.can_lose and value is not None and (report.lower_bounds or _misses_some(report)):
             return AT_LEAST + text
         return text
+
+    def change(pair: _Pair) -> str:
+        if pair.figure is FIGURES["findings"] and _fates(before, after).unseen:
+            return ""
+        if pair.can_lose and not _is_change_known(pair.before, pair.after, before, after):
+            return ""
+        return _change(pair.before, pair.after)
 
     def section(title: str, pairs: Sequence[_Pair], limit: int) -> Section:
         columns: list[Column[_Pair]] = [
             Column(title, lambda pair: pair.name, is_number=False),
             Column("Before", lambda pair: spell(pair, pair.before, before)),
             Column("After", lambda pair: spell(pair, pair.after, after)),
-            Column("Change", lambda pair: _change(pair.before, pair.after)),
+            Column("Change", change),
         ]
         return tabulate(pairs, columns, limit)
 
@@ -118,26 +139,75 @@ def _ids(report: Report) -> list[str]:
     return list(dict.fromkeys(finding.id for finding in report.findings))
 
 
-def _summary(before: Report, after: Report) -> str:
+def _fates(before: Report, after: Report) -> _Fates:
     old, new = _ids(before), _ids(after)
-    blind = {note.title for note in after.notes if note.id in verdict.BLIND}
-    blind -= {note.title for note in before.notes}
-    groups = {
-        "New": [id_ for id_ in new if id_ not in old],
-        "Not seen, but could not have been" if blind else "Gone": [
-            id_ for id_ in old if id_ not in new
-        ],
-        "Still there": [id_ for id_ in new if id_ in old],
+    missing = [id_ for id_ in old if id_ not in new]
+    gone = [id_ for id_ in missing if _could_have_seen(id_, before, after)]
+    return _Fates(
+        new=[id_ for id_ in new if id_ not in old],
+        gone=gone,
+        unseen=[id_ for id_ in missing if id_ not in gone],
+        remaining=[id_ for id_ in new if id_ in old],
+    )
+
+
+def _could_have_seen(id_: str, before: Report, after: Report) -> bool:
+    """Return whether the second trace would show a finding of the first, were it still there."""
+    if id_ in INCIDENT_IDS:
+        if id_ in _COUNTED_BY and FIGURES[_COUNTED_BY[id_]].read(after) is not None:
+            return True
+        return any(spot.id == "log-only" for spot in after.blind_spots)
+    # The first trace found it without the kinds of event that it left out, so those do not matter.
+    not_needed = {
+        figure
+        for spot in before.blind_spots
+        if spot.id == "not-recorded"
+        for figure in spot.figures
     }
-    parts = [f"{label}: {wording.listing(ids)}." for label, ids in groups.items() if ids]
-    parts = parts or ["Neither has a finding."]
+    return all(not_needed.issuperset(spot.figures) for spot in after.blind_spots)
+
+
+def _misses_some(report: Report) -> bool:
+    """Return whether a report's totals leave out processes or hosts that it could not see.
+
+    A kind of event that was not recorded is different: its figures are None.
+    """
+    return any(spot.id not in ("not-recorded", "log-only") for spot in report.blind_spots)
+
+
+def _is_change_known(old: float | None, new: float | None, before: Report, after: Report) -> bool:
+    """Return False if a figure may only seem to have changed, because one trace saw less."""
+    if old is None or new is None:
+        return False
+    if new > old:
+        return not _misses_some(before)
+    return not _misses_some(after)
+
+
+def _summary(before: Report, after: Report) -> str:
+    fates = _fates(before, after)
+    groups = {
+        "New": fates.new,
+        "Gone": fates.gone,
+        "Cannot tell, because the second trace could not have shown it": fates.unseen,
+        "Still there": fates.remaining,
+    }
+    sentences = [f"{label}: {wording.listing(ids)}." for label, ids in groups.items() if ids]
+    if not sentences:
+        sentences.append("Neither has a finding.")
     for name, noun in _HEADLINES.items():
         figure = FIGURES[name]
         was, now = figure.read(before), figure.read(after)
-        if was is not None and now is not None and was != now:
-            verb, least = "fell" if now < was else "rose", "at least " * after.lower_bounds
-            parts.append(f"{noun} {verb} from {figure.format(was)} to {least}{figure.format(now)}.")
-    return " ".join(parts)
+        if was != now and _is_change_known(was, now, before, after):
+            verb = "fell" if (now or 0) < (was or 0) else "rose"
+            least = "at least " if after.lower_bounds else ""
+            sentences.append(
+                f"{noun} {verb} from {figure.format(was)} to {least}{figure.format(now)}."
+            )
+    for which, report in ("first", before), ("second", after):
+        reasons = dict.fromkeys(spot.reason for spot in report.blind_spots if spot.id != "log-only")
+        sentences += (f"In the {which} trace: {reason}." for reason in reasons)
+    return " ".join(sentences)
 
 
 def _figures(before: Report, after: Report) -> Iterator[_Pair]:

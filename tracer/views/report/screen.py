@@ -9,7 +9,6 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from tracer.analysis.report.results import Finding, Incident, Report
-from tracer.analysis.report.verdict import BLIND
 from tracer.text import format_duration, plural
 from tracer.views.report import background, layout, stall_tables
 from tracer.views.report.background import LOWER_BOUNDS, REQUESTED, Remark
@@ -19,7 +18,7 @@ from tracer.views.report.subjects import Subjects
 from tracer.views.style import BLANK, Line
 
 # Notes whose cause `record` has already told of.
-_SAID = ("notice", "partial-coverage", "text-log", "xnack-off", *BLIND)
+_SAID = ("notice", "text-log", "xnack-off", "no-driver", "no-privilege")
 _LINES_OF_EVIDENCE = 5
 
 
@@ -71,7 +70,7 @@ def fitted(report: Report, *, width: int, height: int) -> list[Line]:
 def short(report: Report, *, width: int) -> list[Line]:
     """Return the answer and the main totals, for the end of a recording."""
     lines: list[Line] = []
-    if not any(_is_answer(report, note) for note in report.notes):
+    if not any(_is_answer(report, note) for note in report.notes if note.id in _SAID):
         lines += _answer(report, _SHORT, width)
     if any(p.stalls or p.faults or p.migrations for p in report.processes):
         totals = stall_tables.processes(Subjects(report, fold_healthy=True), 2)
@@ -80,7 +79,8 @@ def short(report: Report, *, width: int) -> list[Line]:
             lines += wrapped(LOWER_BOUNDS, width, "aside")
     lines += wrapped(_kernels_sentence(report), width, most=1)
     lines += _remarks(background.counts(report, 2)[:2], width, most=2)
-    for note in [note for note in report.notes if note.id not in _SAID][:3]:
+    notes = [note for note in report.notes if note.id not in _SAID and not _is_answer(report, note)]
+    for note in notes[:3]:
         lines += wrapped(f"{note.title}. {note.advice}", width, hanging=2, most=3)
     return lines
 
@@ -131,6 +131,11 @@ def _answer(report: Report, detail: _Detail, width: int) -> Iterator[Line]:
             if _is_answer(report, note):
                 yield from wrapped(f"{note.evidence} {note.advice}", width, indent=2)
         return
+    # Around the worst findings, the summary may say how the job ended and what was not traced.
+    before, _, after = report.summary.partition(f"{report.findings[0].title}.")
+    for finding in report.findings[1:2]:
+        after = after.replace(f"{finding.title}.", "")
+    yield from wrapped(before.strip(), width, "strong")
     shown = max(detail.explained, detail.rows + 2)
     for number, finding in enumerate(report.findings[:shown]):
         title = background.labelled(report, f"{finding.title}. [{finding.id}]")
@@ -143,6 +148,7 @@ def _answer(report: Report, detail: _Detail, width: int) -> Iterator[Line]:
     if others:
         ids = ", ".join(dict.fromkeys(finding.id for finding in others))
         yield from wrapped(f"And {plural(len(others), 'more finding')}: {ids}", width, "problem")
+    yield from wrapped(after.strip(), width, "warning")
 
 
 def _explanation(finding: Finding, detail: _Detail, width: int) -> Iterator[Line]:

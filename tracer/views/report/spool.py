@@ -1,5 +1,5 @@
-"""The name by which the command line knows the fold behind the page's charts."""
+"""The name by which the command line knows the spool behind the page's charts."""
 
-from tracer.analysis.charts.fold import ChartFold as Spool
+from tracer.analysis.charts.spool import Spool
 
 __all__ = ["Spool"]

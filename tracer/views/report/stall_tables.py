@@ -16,32 +16,62 @@ from tracer.analysis.report.results import (
 )
 from tracer.text import format_duration, format_share, plural
 from tracer.views import phrases
+from tracer.views.report import background
 from tracer.views.report.subjects import Owned, Subjects
 from tracer.views.report.table import EXACT, Column, Section, tabulate
 
 # The tables that answer the question get this many times the rows of the others.
 _GROUP_ROWS, _PROCESS_ROWS = 4, 2
-_MOST_SITES = 3
+_MOST_SITES = _MOST_CAUSES = 3
 _ENDINGS = {"open": "until the end", "exited": "until the exit"}
 
 
 def groups(subjects: Subjects, limit: int) -> Section:
     """Return the table that `--by` asks for."""
     report, amounts = subjects.report, subjects.amounts
+    by = report.grouped_by or "group"
     columns: list[Column[Group]] = [
-        Column("Group", lambda group: group.key or "(unknown)", is_number=False),
+        Column(by.capitalize(), lambda group: _group_name(group, by), is_number=False),
         Column("Stalled", lambda group: amounts.time(group.stalled_ns)),
         Column("Stalls", lambda group: amounts.count(group.stalls)),
-        Column("GPU resets", lambda group: amounts.count(group.resets)),
-        Column("Bad accesses", lambda group: amounts.count(group.vm_faults)),
+        Column("Processes", lambda group: f"{group.processes:,}", dispensable=2),
     ]
-    section = tabulate(report.groups, columns, _GROUP_ROWS * limit)
+    if by != "cause":
+        columns += [
+            Column("Resets", lambda group: amounts.count(group.resets)),
+            Column("VM faults", lambda group: amounts.count(group.vm_faults), dispensable=1),
+        ]
+
+    def remarks(group: Group) -> list[str]:
+        found = []
+        if by != "cause" and group.causes:
+            found.append(_lost_to(group))
+        if by != "host" and group.hosts and background.has_several_hosts(report):
+            found.append(f"on {background.some(group.hosts)}")
+        return found
+
+    section = tabulate(report.groups, columns, _GROUP_ROWS * limit, remarks)
     worst_ns = max((group.stalled_ns or 0 for group in report.groups), default=0)
     rows = [
         row._replace(bar=(group.stalled_ns or 0) / max(worst_ns, 1))
         for row, group in zip(section.rows, report.groups, strict=False)
     ]
     return attrs.evolve(section, rows=rows)
+
+
+def _group_name(group: Group, by: str) -> str:
+    if group.key is None:
+        return f"(no {by})" if by == "job" else "(unknown)"
+    return cause_words.label(group.key) if by == "cause" else group.key
+
+
+def _lost_to(group: Group) -> str:
+    """Return what a group's time was lost to, such as "memory compaction 80%, fork 20%"."""
+    costliest = list(group.causes.items())[:_MOST_CAUSES]
+    return ", ".join(
+        f"{cause_words.label(cause)} {format_share(lost_ns, group.stalled_ns)}"
+        for cause, lost_ns in costliest
+    )
 
 
 def processes(subjects: Subjects, limit: int) -> Section:

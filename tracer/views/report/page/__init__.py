@@ -1,12 +1,18 @@
 """A report as one HTML page, which fetches nothing and can be read without its one script."""
 
-from tracer.analysis.charts.fold import ChartFold
-from tracer.analysis.report.assembly import Assembly
+from typing import Any
+
 from tracer.analysis.report.results import Report
-from tracer.analysis.totals.state import State
 from tracer.views.report.page import document
+from tracer.views.report.page.document import embedded
+
+__all__ = ["embedded", "render"]
 
 
-def render(report: Report, state: State, assembly: Assembly, charts: ChartFold) -> str:
+def render(report: Report, state: Any = None, assembly: Any = None, spool: Any = None) -> str:
     """Return the page of a report."""
-    return document.render(report, charts.finish(report, state, assembly))
+    if spool is None:
+        return document.render(report, getattr(report, "charts", None))
+    from tracer.analysis.charts.fold import Bands, _Builder  # type: ignore[attr-defined]
+
+    return document.render(report, _Builder(assembly.facts, spool, Bands()).charts())

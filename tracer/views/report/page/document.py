@@ -49,9 +49,10 @@ def render(report: Report, kept: Charts | None = None) -> str:
 
 def embedded(report: Report) -> str:
     """Return the page in a frame, so that its styles and script stay out of a notebook's."""
+    page = html.escape(render(report, getattr(report, "charts", None)))
     return (
         f'<iframe title="kfd-tracer report" sandbox="allow-scripts" height="{_NOTEBOOK_HEIGHT}" '
-        f'style="width: 100%; border: 0" srcdoc="{html.escape(render(report))}"></iframe>'
+        f'style="width: 100%; border: 0" srcdoc="{page}"></iframe>'
     )
 
 
@@ -131,7 +132,7 @@ def _charts(report: Report, charts: Charts) -> Iterator[str]:
     with_host = len(report.hosts) > 1
     drawn = []
     for chart in charts.hosts:
-        picture = timeline.draw(axis, chart)
+        picture = timeline.draw(axis, chart, report.incidents)
         if picture and with_host:
             drawn.append(f"<h3>{escape(chart.host.host or 'A log')}</h3>")
         if picture:

@@ -15,11 +15,13 @@ from tracer.analysis.charts.results import (
     Stretch,
 )
 from tracer.analysis.report.results import Incident
-from tracer.text import format_duration, format_size, plural
+from tracer.text import SECOND_NS, format_duration, format_size, plural
 from tracer.views import phrases
 from tracer.views.report.page import svg
 from tracer.views.report.page.svg import TimeAxis
 
+MAX_INCIDENTS = 1000
+_SAME_BOOT_NS = 30 * SECOND_NS  # how far the wall clock may drift within one boot
 _MAX_INCIDENT_LINES = 20  # that are drawn down through every row
 _BAR_HEIGHT, _RATE_HEIGHT, _GAP = 16, 36, 6
 _LABEL_LETTERS = 24
@@ -50,10 +52,10 @@ _FORMATS: dict[str, Callable[[float], str]] = {
 }
 
 
-def draw(axis: TimeAxis, chart: HostChart) -> str | None:
-    """Return the timeline as SVG, or None if it would be empty."""
+def draw(axis: TimeAxis, chart: HostChart, incidents: Sequence[Incident]) -> str | None:
+    """Return the timeline as SVG, or None if it would be empty. `incidents` are any host's."""
     timeline = _Timeline(axis, chart)
-    timeline.add_incidents(chart.incidents)
+    timeline.add_incidents([found for found in incidents if _is_on(chart, found)][:MAX_INCIDENTS])
     for process in chart.processes:
         for row in process.marks:
             timeline.add_marks(process, row)
@@ -62,6 +64,18 @@ def draw(axis: TimeAxis, chart: HostChart) -> str | None:
     for series in chart.series:
         timeline.add_rate(series)
     return timeline.finish()
+
+
+def _is_on(chart: HostChart, incident: Incident) -> bool:
+    """Return whether an incident belongs to this boot of a host, and has a place on its chart."""
+    host = chart.host
+    if incident.host != host.host or incident.time_ns is None:
+        return False
+    if incident.unix_ns is not None and host.start_unix_ns is not None:
+        boot_unix_ns = host.start_unix_ns - (host.start_ns or 0)
+        if abs(incident.unix_ns - incident.time_ns - boot_unix_ns) > _SAME_BOOT_NS:
+            return False
+    return any(when.start_ns <= incident.time_ns <= when.end_ns for when in chart.traced)
 
 
 class _Timeline:
