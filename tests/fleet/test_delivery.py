@@ -281,7 +281,7 @@ async def test_an_absent_broker_is_an_error_that_counts_what_was_left(tmp_path, 
             await feed.send(faults(0, 10))
             await until(lambda: caplog.messages)
     assert sum("Connection refused" in message for message in caplog.messages) == 1
-    with pytest.raises(tracer.UnavailableError, match="refused; check that nats-server runs"):
+    with pytest.raises(tracer.UnavailableError, match="refused: check that nats-server runs"):
         async with following(url):
             pass
 

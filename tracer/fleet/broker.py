@@ -7,7 +7,7 @@ import ssl
 import urllib.parse
 from typing import Any, NamedTuple
 
-from tracer.errors import UnavailableError, remedy
+from tracer.errors import UnavailableError, from_os_error
 from tracer.fleet import is_broker_url
 
 DEFAULT_PORT = 4222
@@ -27,6 +27,8 @@ _JWT = re.compile(r"\beyJ[\w-]+\.[\w-]+\.[\w-]+", re.ASCII)
 
 
 class Server(NamedTuple):
+    """One of a broker's servers."""
+
     host: str
     port: int
 
@@ -39,6 +41,23 @@ def _server(text: str) -> Server:
     if not found or not 0 < int(found["port"] or DEFAULT_PORT) < 65536:
         raise ValueError(f"the broker's URL has no valid host and port: {_FORM}")
     return Server(found["ipv6"] or found["name"], int(found["port"] or DEFAULT_PORT))
+
+
+def _variable(name: str) -> str | None:
+    return os.environ.get(name) or None
+
+
+def _login(text: str) -> dict[str, str]:
+    """Return nats-py's keywords for the part of a URL before its @, or for the environment's."""
+    user, colon, password = map(urllib.parse.unquote, text.partition(":"))
+    if not text:
+        user = _variable("NATS_USER") or ""
+    if not colon:
+        password = _variable("NATS_PASSWORD") or ""
+    if user and password:
+        return {"user": user, "password": password}
+    token = user or _variable("NATS_TOKEN")
+    return {"token": token} if token else {}
 
 
 class Broker:
@@ -61,29 +80,20 @@ class Broker:
             raise ValueError(f"the broker's URL does not start with nats:// or tls://: {_FORM}")
         scheme, _, rest = url.strip().partition("://")
         self._scheme = scheme.lower()
-        if "://" in rest.rpartition("@")[0]:
-            raise ValueError("give the login once: nats://USER:PASSWORD@HOST,HOST")
         # Not urlsplit, which would take the part of a password before a slash for the port.
         login, _, place = rest.rpartition("@")
+        if "://" in login:
+            raise ValueError("give the login once: nats://USER:PASSWORD@HOST,HOST")
         hosts, _, stream = place.replace(f",{scheme}://", ",").partition("/")
         self.servers = [_server(host) for host in hosts.split(",")]
         self.stream = stream.removesuffix("/") or DEFAULT_STREAM
         if not re.fullmatch(r"[A-Za-z0-9_-]{1,64}", self.stream):
             raise ValueError(f"a stream's name has up to 64 letters, digits, - and _: {_FORM}")
-        user, colon, password = map(urllib.parse.unquote, login.partition(":"))
-        variable = os.environ.get
-        if not login:
-            user, password = variable("NATS_USER", ""), variable("NATS_PASSWORD", "")
-        elif not colon:
-            password = variable("NATS_PASSWORD", "")
-        token = user or variable("NATS_TOKEN")
-        self._login = {"user": user, "password": password} if user and password else {}
-        if token and not self._login:
-            self._login = {"token": token}
-        self._credentials = credentials or variable("NATS_CREDS") or variable("NATS_NKEY") or None
-        self._ca = ca or variable("NATS_CA") or None
-        self._certificate = certificate or variable("NATS_CERT") or None
-        self._key = key or variable("NATS_KEY") or None
+        self._login = _login(login)
+        self._credentials = credentials or _variable("NATS_CREDS") or _variable("NATS_NKEY")
+        self._ca = ca or _variable("NATS_CA")
+        self._certificate = certificate or _variable("NATS_CERT")
+        self._key = key or _variable("NATS_KEY")
         if self._key and not self._certificate:
             raise ValueError("a TLS key needs its certificate: give --nats-cert or set NATS_CERT")
 
@@ -92,12 +102,12 @@ class Broker:
         return f"{self._scheme}://{','.join(map(str, self.servers))}{stream}"
 
     def scrub(self, text: str) -> str:
-        """Somebody else's words, without our password or token."""
+        """Return somebody else's words without our password or token."""
         secret = self._login.get("password") or self._login.get("token")
         return text.replace(secret, "***") if secret else text
 
     def options(self) -> dict[str, Any]:
-        """The keywords for nats-py's `connect`. It reads the files, which may have been renewed."""
+        """Return the keywords for nats-py's `connect`, reading the files anew each time."""
         options: dict[str, Any] = dict(self._login)
         if self._credentials:
             options |= _credentials(self._credentials)
@@ -112,7 +122,7 @@ class Broker:
             context = ssl.create_default_context(cafile=self._ca)
         except OSError:
             raise UnavailableError(
-                f"{self._ca} holds no certificate: give the authority's, in PEM form"
+                f"{self._ca} holds no certificate", remedy="give the authority's, in PEM form"
             ) from None
         if self._certificate:
             try:
@@ -120,8 +130,9 @@ class Broker:
                 context.load_cert_chain(self._certificate, self._key, password="")
             except OSError:
                 raise UnavailableError(
-                    f"cannot use {self._certificate} with the key in {self._key or 'it'}: give a "
-                    "certificate and its own key, in PEM form and without a passphrase"
+                    f"cannot use {self._certificate} with the key in {self._key or 'it'}",
+                    remedy="give a certificate and its own key, in PEM form and without a "
+                    "passphrase",
                 ) from None
         return context
 
@@ -133,8 +144,10 @@ def _read(path: PathName) -> bytes:
     except OSError as error:
         name = os.fspath(path)
         if _SEED.search(name) or "-----BEGIN" in name:
-            raise UnavailableError("NATS wants the path of a key's file, not the key") from None
-        raise UnavailableError(f"cannot read {name}: {remedy(error)}") from None
+            raise UnavailableError(
+                "NATS was given a key itself", remedy="give the path of a key's file, not the key"
+            ) from None
+        raise from_os_error(UnavailableError, f"cannot read {name}", error) from None
 
 
 def _credentials(path: PathName) -> dict[str, Any]:
@@ -145,7 +158,8 @@ def _credentials(path: PathName) -> dict[str, Any]:
     seed, jwt = _SEED.search(text), _JWT.search(text)
     if not seed:
         raise UnavailableError(
-            f"{path} holds no NATS user's seed: give a .creds file from nsc, or an nkey's seed"
+            f"{path} holds no NATS user's seed",
+            remedy="give a .creds file from nsc, or an nkey's seed",
         )
     if not jwt:
         return {"nkeys_seed_str": seed[0]}

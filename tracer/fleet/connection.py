@@ -12,7 +12,6 @@ import os
 import random
 import re
 import socket
-import ssl
 from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import Any, NamedTuple, TypeVar
 
@@ -25,12 +24,14 @@ from nats.js import api
 
 from tracer.errors import UnavailableError
 from tracer.fleet.broker import Broker, Server
+from tracer.fleet.failures import FAILURES, BrokerError, explain
 from tracer.fleet.loop import Loop
 from tracer.fleet.messages import Message
 
 T = TypeVar("T")
 
 CONNECT_TIMEOUT = 3
+CLOSE_TIMEOUT = 2.0
 REPLY_TIMEOUT = 10.0
 PULL_SECONDS = 2.0
 PULL_MESSAGES = 512
@@ -40,20 +41,23 @@ PULL_BYTES = 8 << 20
 STREAM_BYTES = 1 << 30
 STREAM_SECONDS = 7 * 86400
 
-_ID, _SIZE = "Nats-Msg-Id", "Kfd-Tracer-Header-Bytes"
-_TOO_LARGE, _NAME_IN_USE = 10054, 10058
+_ID_HEADER = "Nats-Msg-Id"
+_SIZE_HEADER = "Kfd-Tracer-Header-Bytes"
+_HEADERS_BYTES = 256  # more than those two take
+_SUBJECT = re.compile(r"\S+\.(?P<key>[0-9a-f]{16})\.(records|context)")
+_MESSAGE_ID = re.compile(r"(?P<key>[0-9a-f]{16})\.(?P<number>[0-9]{1,18})")
+_NUMBER = re.compile(r"[0-9]{1,9}")
+
+# JetStream's error codes, and the status with which it ends a request that has run out of time.
+_TOO_LARGE = 10054
+_NAME_IN_USE = 10058
+_EXPIRED = "408"
+
+_FIRST_PAUSE_SECONDS = 0.1
+_LONGEST_PAUSE_SECONDS = 2.0
 _RANDOM = random.Random()  # the shared one belongs to the job, which may have seeded it
-_FAILURES = (OSError, nats.errors.Error, ValueError, KeyError, TypeError)
 
 logging.getLogger("nats").addHandler(logging.NullHandler())
-
-
-class BrokerError(UnavailableError):
-    """Its text is the cause and the next step. One that is `lasting` needs somebody to act."""
-
-    def __init__(self, text: str, *, lasting: bool = False) -> None:
-        super().__init__(text)
-        self.lasting = lasting
 
 
 class Delivery(NamedTuple):
@@ -64,71 +68,54 @@ class Delivery(NamedTuple):
 
 
 class Extent(NamedTuple):
-    """A stream with another `identity` is a new one under the old name."""
+    """How far a stream reaches. One with another `identity` is new, under the old name."""
 
     identity: object
     last_sequence: int
 
 
-def _explain(error: BaseException, broker: Broker) -> BrokerError:
-    lowered = str(error).lower()
-    said = broker.scrub(str(error).removeprefix("nats: ").strip("'"))[:300]
-    if isinstance(error, ssl.SSLCertVerificationError):
-        text = f"its certificate is not trusted ({error.verify_message}); check --nats-ca"
-    elif isinstance(error, ssl.SSLError):
-        text = f"TLS failed ({error.reason}); check --nats-cert and --nats-key"
-    elif isinstance(error, nats.errors.SecureConnWantedError):
-        text = "it does not offer TLS; turn that on there, or use nats:// and no TLS files"
-    elif "authorization" in lowered or "authentication" in lowered:
-        text = "it refused the login; check the user and password, the token, or --nats-creds"
-    elif "permissions violation" in lowered:
-        text = f"{said}; ask for that permission"
-    elif isinstance(error, nats.js.errors.APIError) and error.description:
-        step = "check the stream's and the account's limits"
-        return BrokerError(f"JetStream says: {broker.scrub(error.description)[:300]}; {step}")
-    elif isinstance(error, nats.js.errors.Error | nats.errors.NoRespondersError):
-        return BrokerError(
-            "JetStream does not answer; start nats-server with --jetstream, and give any stream "
-            f"named {broker.stream} the subject {broker.stream}.>"
-        )
-    else:
-        if isinstance(error, TimeoutError):
-            said = "no answer"
-        elif isinstance(error, OSError) and error.errno:
-            said = os.strerror(error.errno) if error.errno > 0 else str(error.strerror)
-        elif isinstance(error, nats.errors.UnexpectedEOF | nats.errors.ConnectionClosedError):
-            said = "the connection closed"
-        return BrokerError(f"{said or type(error).__name__}; check that nats-server runs there")
-    return BrokerError(text, lasting=True)
-
-
 def _ours(message: Msg) -> Message | None:
+    """Return a message that one of our publishers sent, or None for anybody else's."""
     headers = message.headers or {}
-    found = re.fullmatch(
-        r"\S+\.([0-9a-f]{16})\.(?:records|context) \1\.([0-9]{1,18}) ([0-9]{1,9})",
-        f"{message.subject} {headers.get(_ID)} {headers.get(_SIZE)}",
-    )
-    return Message(message.subject, int(found[2]), int(found[3]), message.data) if found else None
+    subject = _SUBJECT.fullmatch(message.subject)
+    identity = _MESSAGE_ID.fullmatch(headers.get(_ID_HEADER, ""))
+    header_bytes = _NUMBER.fullmatch(headers.get(_SIZE_HEADER, ""))
+    if not (subject and identity and header_bytes) or subject["key"] != identity["key"]:
+        return None
+    return Message(message.subject, int(identity["number"]), int(header_bytes[0]), message.data)
 
 
 class Connection:
     """Its public methods are trio's and raise BrokerError. The private ones run on the loop."""
 
     def __init__(self, loop: Loop, broker: Broker) -> None:
-        self._loop, self._broker = loop, broker
+        self._loop = loop
+        self._broker = broker
         self._client = Client()
         self._jetstream = self._client.jetstream(timeout=REPLY_TIMEOUT)
-        self._broken, self._cause = asyncio.Event(), list[Exception]()
+        self._broken = asyncio.Event()
+        self._first_failure: Exception | None = None  # later ones only follow from it
         self._arrived: asyncio.Queue[Msg] = asyncio.Queue()  # bounded by what was pulled
-        self._pull_subject = self._inbox = ""
-        self._awaited = self._delivered = 0
+        self._pull_subject = ""
+        self._inbox = ""
+        self._awaited = 0  # messages that the last request may still bring
+        self._delivered = 0
+
+    async def connect(self, address: Server, name: str, options: dict[str, Any]) -> None:
+        """Connect and log in. `name` is the host that its certificate must be for."""
+        await self._call(self._connect, address, name, options)
+
+    async def close(self) -> None:
+        """Drop the connection and whatever it has not sent. This goes on briefly if cancelled."""
+        with trio.move_on_after(CLOSE_TIMEOUT, shield=True), contextlib.suppress(OSError):
+            await self._loop.drop_connection(self._client.close)
 
     async def publish(self, message: Message) -> bool:
         """Return once the broker has stored it, or False if it is too large for that, ever."""
         return await self._call(self._publish, message)
 
     async def extent(self) -> Extent:
-        """The stream's, which is made if it is missing."""
+        """Return how far the stream reaches. The stream is made if it is missing."""
         return await self._call(self._extent)
 
     async def seek(self, *, sequence: int = 1, unix_ns: int | None = None) -> None:
@@ -136,14 +123,14 @@ class Connection:
         await self._call(self._seek, sequence, unix_ns)
 
     async def pull(self) -> list[Delivery]:
-        """The next messages, as soon as there are any, or none after `PULL_SECONDS`."""
+        """Return the next messages as soon as there are any, or none after `PULL_SECONDS`."""
         return await self._call(self._pull)
 
     async def _call(self, function: Callable[..., Awaitable[T]], *arguments: Any) -> T:
         try:
             return await self._loop.call(self._unless_broken, function, *arguments)
-        except _FAILURES as error:
-            raise _explain(self._cause[0] if self._cause else error, self._broker) from None
+        except FAILURES as error:
+            raise explain(self._first_failure or error, self._broker) from None
 
     async def _unless_broken(self, function: Callable[..., Awaitable[T]], *arguments: Any) -> T:
         # nats-py would wait out its timeout for a reply that can no longer come.
@@ -160,7 +147,7 @@ class Connection:
 
     async def _connect(self, address: Server, name: str, options: dict[str, Any]) -> None:
         async def failed(error: Exception) -> None:
-            self._cause.append(error)
+            self._first_failure = self._first_failure or error
             self._broken.set()
 
         async def closed() -> None:
@@ -184,22 +171,18 @@ class Connection:
         except (ConnectionError, nats.errors.ConnectionClosedError):
             # TLS 1.3 refuses our certificate after the handshake, and its alert may not reach us.
             if "tls" in options:
-                raise BrokerError("it hung up on TLS; check --nats-cert and --nats-key") from None
+                remedy = "check --nats-cert and --nats-key"
+                raise BrokerError("it hung up on TLS", remedy=remedy) from None
             raise
-
-    async def _close(self) -> None:
-        # Its own close waits to send what is buffered, which a stalled broker never takes.
-        if writer := getattr(self._client._transport, "_io_writer", None):
-            writer.transport.abort()
-        self._client._pending_data_size = 0
-        with contextlib.suppress(Exception):
-            await asyncio.wait_for(self._client.close(), 1)
 
     async def _publish(self, message: Message) -> bool:
         subject, data = message.subject, message.data
-        if len(data) + 256 > self._client.max_payload:  # with the headers
+        if len(data) + _HEADERS_BYTES > self._client.max_payload:
             return False
-        headers = {_ID: f"{message.key}.{message.number}", _SIZE: str(message.header_bytes)}
+        headers = {
+            _ID_HEADER: f"{message.key}.{message.number}",
+            _SIZE_HEADER: str(message.header_bytes),
+        }
         try:
             try:
                 await self._jetstream.publish(subject, data, headers=headers)
@@ -277,7 +260,7 @@ class Connection:
                 self._awaited = 0
                 status = message.headers or {}
                 reason = status.get(api.Header.DESCRIPTION, "the consumer is gone")
-                if status.get(api.Header.STATUS) != "408" and "MaxBytes" not in reason:
+                if status.get(api.Header.STATUS) != _EXPIRED and "MaxBytes" not in reason:
                     raise ConnectionError(reason)
         return deliveries
 
@@ -285,7 +268,7 @@ class Connection:
 async def _addresses(server: Server) -> list[Server]:
     # Here and not in asyncio, whose resolving threads would hold up our exit.
     found = await trio.socket.getaddrinfo(server.host, server.port, type=socket.SOCK_STREAM)
-    return [Server(str(entry[4][0]), server.port) for entry in found]
+    return [Server(str(address[0]), server.port) for *_, address in found]
 
 
 @contextlib.asynccontextmanager
@@ -294,30 +277,32 @@ async def open_connection(loop: Loop, broker: Broker) -> AsyncIterator[Connectio
     try:
         options = await trio.to_thread.run_sync(broker.options, abandon_on_cancel=True)
     except UnavailableError as error:
-        raise BrokerError(str(error), lasting=True) from None
+        raise BrokerError(error.cause, remedy=error.remedy, lasting=True) from None
     failures = []
     for server in _RANDOM.sample(broker.servers, len(broker.servers)):
         try:
             addresses = await _addresses(server)
         except OSError as error:
-            failures.append(BrokerError(f"{error.strerror}; check the name {server.host}"))
+            failures.append(
+                BrokerError(str(error.strerror), remedy=f"check the name {server.host}")
+            )
             continue
         for address in addresses:
             connection = Connection(loop, broker)
             try:
                 try:
-                    await connection._call(connection._connect, address, server.host, options)
+                    await connection.connect(address, server.host, options)
                 except BrokerError as error:
                     failures.append(error)
                     continue
                 yield connection
                 return
             finally:
-                with trio.move_on_after(2, shield=True), contextlib.suppress(OSError):
-                    await loop.call(connection._close)
+                await connection.close()
     raise max(failures, key=lambda failure: failure.lasting)
 
 
 async def pause(failures: int) -> None:
     """Wait before another try: up to 2 s, and unevenly, so that a fleet does not come at once."""
-    await trio.sleep(min(0.1 * 2 ** min(failures, 8), 2.0) * _RANDOM.uniform(0.5, 1.0))
+    doubled = _FIRST_PAUSE_SECONDS * 2 ** min(failures, 8)
+    await trio.sleep(min(doubled, _LONGEST_PAUSE_SECONDS) * _RANDOM.uniform(0.5, 1.0))

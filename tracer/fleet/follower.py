@@ -7,20 +7,26 @@ import trio
 
 from tracer.errors import UnavailableError
 from tracer.fleet.broker import Broker
-from tracer.fleet.connection import BrokerError, Connection, Delivery, open_connection, pause
+from tracer.fleet.connection import Connection, Delivery, open_connection, pause
+from tracer.fleet.failures import BrokerError
 from tracer.fleet.loop import Loop
 from tracer.fleet.messages import Message
 from tracer.trace.feed import Feed
 
 
 class Follower:
-    """It keeps its own place, so the broker keeps nothing for it that could go stale."""
+    """Reads a stream from `history` seconds back, reconnecting for as long as it takes.
+
+    It keeps its own place, so the broker keeps nothing for it that could go stale. `has_skipped`
+    becomes true once messages were gone before it could read them.
+    """
 
     def __init__(self, broker: Broker, history: float, feed: Feed) -> None:
-        self._broker, self._feed = broker, feed
+        self._broker = broker
+        self._feed = feed
         self._history = history
         self._since_ns = int(max(time.time() - history, 0) * 1e9)
-        self._stream: object = None
+        self._stream: object = None  # its identity, once we have connected
         self._next: int | None = None  # the place in the stream, once that is known
         self.has_skipped = False
 
@@ -44,7 +50,8 @@ class Follower:
                         failures = 0
             except BrokerError as error:
                 if not has_started:
-                    raise UnavailableError(f"cannot follow {self._broker}: {error}") from None
+                    cause = f"cannot follow {self._broker}: {error.cause}"
+                    raise UnavailableError(cause, remedy=error.remedy) from None
                 if failures == 1 or error.lasting:  # once is only a connection that went stale
                     text = f"cannot follow {self._broker} just now, and will catch up: {error}"
                     self._feed.notice("broker", text)
@@ -53,12 +60,14 @@ class Follower:
 
     async def _seek(self, connection: Connection) -> None:
         extent = await connection.extent()
-        if self._stream is None and (self._history == 0 or not extent.last_sequence):
-            self._next = extent.last_sequence + 1
-        elif self._stream is not None and (
-            extent.identity != self._stream or extent.last_sequence + 1 < (self._next or 0)
-        ):
-            self._next, self.has_skipped = 1, True  # the broker has lost its store, or part of it
+        following = extent.last_sequence + 1
+        if self._stream is None:
+            if self._history == 0 or not extent.last_sequence:
+                self._next = following
+        elif extent.identity != self._stream or following < (self._next or 0):
+            # The broker has lost its store, or part of it.
+            self._next = 1
+            self.has_skipped = True
         self._stream = extent.identity
         if self._next is not None:
             await connection.seek(sequence=self._next)
@@ -66,6 +75,7 @@ class Follower:
             await connection.seek(unix_ns=self._since_ns or None)
 
     def _checked(self, deliveries: list[Delivery]) -> list[Message | None]:
+        """Move our place past the deliveries, warn of any gap, and return their messages."""
         for delivery in deliveries:
             if self._next is not None and delivery.sequence > self._next:
                 self.has_skipped = True

@@ -1,6 +1,8 @@
 """Batches as a broker's messages, and back. See "On the wire" in docs/fleet.md.
 
 Every message starts with its trace's header frame, so a reader can begin at any of them.
+There are two topics. "records" messages carry the trace. "context" messages repeat now and then who
+its processes are, for a reader that began late or has missed some; any other reader ignores them.
 """
 
 import math
@@ -13,13 +15,13 @@ import attrs
 
 from tracer.errors import InputError
 from tracer.recording.compression import ZSTD
-from tracer.recording.context import KINDS as CONTEXT_KINDS
 from tracer.recording.context import Context
 from tracer.recording.encoder import Encoder
 from tracer.recording.parser import Parser
 from tracer.records import Lost
 from tracer.records.batch import Batch
 from tracer.records.header import Header
+from tracer.records.roles import CONTEXT
 
 # Before compression. A broker takes 1 MiB unless it is told otherwise.
 RECORDS_BYTES = 256 << 10
@@ -40,11 +42,12 @@ class Message(NamedTuple):
 
     @property
     def key(self) -> str:
-        """Tells one publishing of a trace from any other."""
+        """The random part of the subject, which all the messages of one trace share."""
         return self.subject.rsplit(".", 2)[-2]
 
     @property
     def is_context(self) -> bool:
+        """Whether it only repeats records that describe things."""
         return self.subject.endswith(".context")
 
 
@@ -64,18 +67,18 @@ class Packer:
         self._traces: dict[Header, _Outgoing] = {}
 
     def pack(self, batch: Batch) -> Message:
-        """A batch of about `RECORDS_BYTES` at most."""
+        """Return the message for a batch, which should hold `RECORDS_BYTES` at most."""
         message = self._message(batch, "records")
         self.note(batch)
         return message
 
     def note(self, batch: Batch) -> None:
         """Take in the context of a batch, which may be one that is not sent."""
-        if trace := self._traces.get(batch.header):
-            trace.context.learn(batch)
+        if batch.header in self._traces:
+            self._traces[batch.header].context.learn(batch)
 
     def contexts(self) -> list[Message]:
-        """For those who join late. They also show that a silent trace is still running."""
+        """Return each trace's context message, which also shows that it is still running."""
         return [
             self._message(trace.context.batch(header, CONTEXT_BYTES), "context")
             for header, trace in self._traces.items()
@@ -88,7 +91,9 @@ class Packer:
             self._traces[header] = _Outgoing(f"{self._stream}.{host}.{os.urandom(8).hex()}")
         trace = self._traces.pop(header) if batch.end else self._traces[header]
         trace.number += 1
-        frames = [] if trace.number == 1 else [self._encoder.header_frame(header)]
+        frames = []
+        if trace.number > 1:  # the encoder gives a trace's first header frame by itself
+            frames.append(self._encoder.header_frame(header))
         frames += self._encoder.encode(batch, repeated=topic == "context")
         return Message(f"{trace.subject}.{topic}", trace.number, len(frames[0]), b"".join(frames))
 
@@ -96,10 +101,11 @@ class Packer:
 @attrs.define
 class _Incoming:
     parser: Parser
-    number: int = 0
-    heard: float = 0
+    number: int = 0  # of its last message
+    heard: float = 0  # when that came
     header: Header | None = None
-    # What has been passed on since a late start or a gap, until the next context fills it in.
+    # The context that has been passed on since a late start or a gap. The next context message
+    # supplies the rest. None while nothing is missing.
     heard_of: Context | None = None
 
 
@@ -115,7 +121,7 @@ class Unpacker:
         self._finished: dict[str, float] = {}  # the number of the last message
 
     def unpack(self, message: Message, now: float) -> Iterator[Batch]:
-        """Raises InputError for one that cannot be read, after cutting its trace short."""
+        """Yield a message's batches. If it is unreadable, end its trace and raise InputError."""
         key = message.key
         trace = self._traces.get(key)
         last = trace.number if trace else self._finished.get(key, 0)
@@ -127,15 +133,17 @@ class Unpacker:
             yield from self._finish(next(iter(self._traces)))
         trace = self._traces.pop(key, None) or _Incoming(_parser(message))
         self._traces[key] = trace
-        is_late = not trace.header and message.number > last + 1 and (last or self.after_gap)
+        # A trace that we had not met may simply have begun before our reading did.
+        should_have_met_it = last > 0 or self.after_gap
+        lost_its_start = not trace.header and message.number > last + 1 and should_have_met_it
         if message.number != trace.number + 1:
             trace.heard_of = trace.heard_of or Context()
         trace.number, trace.heard = message.number, now
         try:
             for batch in self._read(trace, message):
                 yield batch
-                if is_late:  # and that was its header
-                    is_late = False
+                if lost_its_start:  # the batch just given was its header
+                    lost_its_start = False
                     yield Batch([Lost(time_ns=None, where=WHERE)], header=batch.header)
         except InputError:  # which leaves its parser in the middle of a message
             yield from self._finish(key)
@@ -172,7 +180,8 @@ class Unpacker:
         if message.is_context and trace.heard_of and trace.header:
             known, trace.heard_of = trace.heard_of, None
             for batch in _parser(message).feed(message.data):
-                if news := [r for r in batch.records(*CONTEXT_KINDS) if not known.knows(r)]:
+                news = [r for r in batch.records(*CONTEXT) if not known.knows(r)]
+                if news:
                     yield Batch(news, header=trace.header)
 
     def _finish(self, key: str) -> list[Batch]:
@@ -183,6 +192,7 @@ class Unpacker:
         ]
 
     def _forget(self, key: str, number: float) -> None:
+        """Drop a trace, and from now on ignore its messages up to this number."""
         self._traces.pop(key, None)
         self._finished[key] = number
         if len(self._finished) > MAX_FINISHED:
@@ -194,7 +204,8 @@ def _parser(message: Message) -> Parser:
 
 
 def foreign(place: str) -> InputError:
+    """Build the error for messages that another program has put in our stream."""
     return InputError(
-        f"messages on {place[:200]} are not kfd-tracer's, and are skipped: keep other publishers "
-        "off this stream"
+        f"messages on {place[:200]} are not kfd-tracer's, and are skipped",
+        remedy="keep other publishers off this stream",
     )

@@ -6,7 +6,7 @@ from tracer.errors import OutputError
 from tracer.fleet import require_extra
 from tracer.fleet.broker import Broker, PathName
 from tracer.fleet.loop import open_loop
-from tracer.recording.gaps import URGENT
+from tracer.records.roles import URGENT
 from tracer.sinks.file import gather
 from tracer.text import plural
 from tracer.trace.channels import Batches
@@ -14,16 +14,20 @@ from tracer.trace.feed import LOGGER
 
 
 class Nats:
-    """Publish to `nats://[USER:PASSWORD@]HOST[:PORT][/STREAM]`, or `tls://`, exactly once.
+    """A sink that sends every record, exactly once, to a NATS JetStream broker.
+
+    `url` is `nats://[USER:PASSWORD@]HOST[:PORT][/STREAM]`, or `tls://` to insist on TLS.
+    `credentials` is a .creds or nkey file; `ca`, `certificate` and `key` are PEM files. It needs
+    the `nats` extra.
 
     The trace never waits for the broker. Up to `spool_bytes` wait in memory instead, and a `Lost`
     record counts what had no room. At the end it goes on for as long as the broker takes something
-    every `linger` seconds; whatever is then left is its error. It needs the `nats` extra.
-
-    `credentials` is a .creds or nkey file; `ca`, `certificate` and `key` are PEM files.
+    every `linger` seconds, and raises OutputError if any record is then left. If it is cancelled,
+    what was waiting is given up, and a warning says how much.
     """
 
     spans = False
+    max_delay = 0.09
 
     def __init__(
         self,
@@ -39,7 +43,8 @@ class Nats:
         if spool_bytes < 1 or not linger > 0:
             raise ValueError("the spool's size and linger must be positive")
         self._broker = Broker(url, credentials=credentials, ca=ca, certificate=certificate, key=key)
-        self._spool_bytes, self._linger = spool_bytes, linger
+        self._spool_bytes = spool_bytes
+        self._linger = linger
         require_extra()
 
     async def __call__(
@@ -52,7 +57,8 @@ class Nats:
         publisher = Publisher(self._broker, self._spool_bytes)
 
         def account() -> str:
-            count = publisher.given_up + batches._missed_records + (publisher.unconfirmed or 0)
+            missed = batches.statistics().missed_records
+            count = publisher.given_up + missed + (publisher.unconfirmed or 0)
             return f"gave up {plural(count, 'record')} that {self._broker} did not take"
 
         try:
@@ -70,11 +76,9 @@ class Nats:
                 LOGGER.warning("%s", account())
             raise
         if publisher.unconfirmed is not None:
-            step = (
-                "see the earlier warning"
-                if publisher.failure
-                else "it is silent, so check nats-server"
-            )
-            raise OutputError(f"{account()}: {step}") from publisher.failure
-        if publisher.given_up or batches._missed_records:
+            remedy = "it is silent, so check nats-server"
+            if publisher.failure:
+                remedy = "see the earlier warning"
+            raise OutputError(account(), remedy=remedy) from publisher.failure
+        if publisher.given_up or batches.statistics().missed_records:
             LOGGER.warning("%s: its readers are told where", account())

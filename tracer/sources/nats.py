@@ -20,6 +20,8 @@ T = TypeVar("T")
 SILENCE_SECONDS = 600.0
 # More messages than this at once are a backlog, which has no time to be ordered record by record.
 FEW = 32
+# A running reader hears from the broker at least this often, so a longer wait was an outage.
+_LONGEST_LISTEN_SECONDS = 2.0
 
 
 class _Relay:
@@ -27,11 +29,13 @@ class _Relay:
 
     def __init__(self, feed: Feed, broker: Broker) -> None:
         self.unpacker = Unpacker()
-        self._feed, self._broker = feed, broker
+        self._feed = feed
+        self._broker = broker
         self._order = WallOrder()
-        self._unsent: Batch | None = None
+        self._unsent: Batch | None = None  # the one in hand, should its send be cancelled
         self._has_heard = False
-        # Silence is measured by this, so that no outage or backlog of ours counts as one.
+        # The seconds spent listening. A publisher's silence is measured on this clock, so that an
+        # outage or a backlog of our own does not count.
         self._listened = 0.0
 
     async def next_from(self, channel: trio.MemoryReceiveChannel[T]) -> T:
@@ -40,11 +44,12 @@ class _Relay:
         while True:
             with trio.move_on_at(self._order.due):
                 value = await channel.receive()
-                self._listened += min(trio.current_time() - began, 2.0)
+                self._listened += min(trio.current_time() - began, _LONGEST_LISTEN_SECONDS)
                 return value
             await self._send_due()
 
     async def take(self, messages: list[Message | None]) -> None:
+        """Pass on one delivery. None stands for a message of another program."""
         self._has_heard |= any(messages)
         if not self._has_heard and not messages:
             self._feed.notice(
@@ -66,6 +71,7 @@ class _Relay:
         await self._send_due()
 
     def stop(self) -> None:
+        """Send all that is held, and an end for each trace, without waiting."""
         if self._unsent is not None:
             self._feed.send_nowait(self._unsent)
         for batch in [*self._order.take(math.inf), *self.unpacker.stop()]:
@@ -79,11 +85,14 @@ class _Relay:
 
 
 class Nats:
-    """Follow all that `sinks.Nats` publishes to `url`, in about the order of the wall clock.
+    """A source of all that `sinks.Nats` publishes to `url`, in about the order of the wall clock.
 
     It starts `history` seconds back (`math.inf` is all that the broker has), never ends by itself,
-    and catches up after an outage. Each batch has its own host's header. The other options are
-    those of `sinks.Nats`. It needs the `nats` extra.
+    and catches up after an outage. Each batch has its own host's header. `credentials` is a .creds
+    or nkey file; `ca`, `certificate` and `key` are PEM files. It needs the `nats` extra.
+
+    It raises UnavailableError if it cannot connect at the start. When it is cancelled, it passes on
+    what it has received and ends each host's trace there.
     """
 
     relays = True
@@ -109,7 +118,8 @@ class Nats:
     ) -> None:
         from tracer.fleet.follower import Follower
 
-        follower, relay = Follower(self._broker, self._history, feed), _Relay(feed, self._broker)
+        follower = Follower(self._broker, self._history, feed)
+        relay = _Relay(feed, self._broker)
         send, receive = trio.open_memory_channel[list[Message | None]](0)
         try:
             async with open_loop() as loop, trio.open_nursery() as nursery:
