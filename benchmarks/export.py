@@ -1,5 +1,6 @@
 """Exporting a long recording, and merging the recordings of many hosts."""
 
+import json
 import shutil
 import subprocess
 
@@ -10,7 +11,8 @@ from benchmarks import events
 from benchmarks.harness import KFD_TRACER, measure
 from tracer.recording.encoder import Encoder
 
-FORMATS = "jsonl", "csv", "perfetto", "parquet"
+# For each format, how many times the C baseline's CPU it may take.
+FORMATS = {"jsonl": 2, "csv": 2, "perfetto": 4, "parquet": None}
 
 
 def export(bench, source, format):
@@ -54,12 +56,54 @@ def compare(bench, name, job, large, small, *, times):
     bench.limit(f"{name}: peak memory", memory[0], "MB", at_most=300, baseline=memory[1])
 
 
+def beside_the_baseline(bench, format, count):
+    """The baseline only parses and pairs the same events, and writes nothing."""
+    log, large, small = events.log(count), events.recording(count), events.recording(count // 10)
+    ours, tenth, baseline = bench.alternate(
+        lambda: export(bench, large, format),
+        lambda: export(bench, small, format),
+        lambda: measure([events.baseline(), log]),
+    )
+    name = f"Export {count:,} events to {format}"
+    cpu = [[usage.cpu_s for usage in side] for side in (ours, tenth, baseline)]
+    bench.ratio(
+        f"{name}: CPU, against the C baseline", cpu[0], cpu[2], "s", at_most=FORMATS[format]
+    )
+    bench.ratio(f"{name}: CPU, against a tenth of them", cpu[0], cpu[1], "s", at_most=12.5)
+    memory = [[usage.peak_mb for usage in side] for side in (ours, tenth)]
+    bench.limit(f"{name}: peak memory", memory[0], "MB", at_most=300, baseline=memory[1])
+
+
+def pytorch_trace(path, steps):
+    """A constructed profiler trace. As in a real one, all the calls come before their kernels."""
+    categories = "user_annotation", "cpu_op", "cuda_runtime", "kernel"
+    with open(path, "w") as file:
+        file.write('{"schemaVersion": 1, "traceEvents": [')
+        for category in categories:
+            for step in range(steps):
+                name = f"ProfilerStep#{step}" if category == "user_annotation" else "x" * 200
+                launch = {"correlation": step + 1, "grid": [4, 1, 1], "block": [64, 1, 1]}
+                event = {"ph": "X", "cat": category, "name": name, "pid": 7, "tid": 7}
+                print(json.dumps(event | {"ts": step * 100, "dur": 9.5, "args": launch}), file=file)
+                file.write(",")
+        file.write('{}], "baseTimeNanoseconds": 1800000000000000000}')
+    return path
+
+
+def pytorch(bench, steps):
+    large = pytorch_trace(bench.scratch / "large.json", steps)
+    small = pytorch_trace(bench.scratch / "small.json", steps // 10)
+    name = (
+        f"Export a PyTorch trace of {large.stat().st_size / 1e6:.0f} MB to jsonl, against a tenth"
+    )
+    compare(bench, name, lambda path: export(bench, path, "jsonl"), large, small, times=10)
+
+
 def run(bench):
     count = 20_000 if bench.quick else 10_000_000
-    large, small = events.recording(count), events.recording(count // 10)
     for format in FORMATS:
-        name = f"Export {count:,} events to {format}, against a tenth of them"
-        compare(bench, name, lambda path, f=format: export(bench, path, f), large, small, times=10)
+        beside_the_baseline(bench, format, count)
+    pytorch(bench, 200 if bench.quick else 100_000)
 
     hosts, each = (16, 2000) if bench.quick else (256, 40_000)
     many, many_in_one = cluster(bench.scratch / "many", hosts, each)
