@@ -17,8 +17,7 @@ from support import need_program, need_root, open_fds
 from support.host import Seen, puppet, watching, write_counters
 from tracer import records, sources
 from tracer.errors import UnavailableError
-from tracer.host import process_table as roster
-from tracer.host import processes, watched
+from tracer.host import process_table, processes, watched
 from tracer.host import procfs as files
 
 
@@ -153,7 +152,7 @@ async def test_activity_covers_the_whole_trace_without_gaps():
 async def test_a_locked_address_space_holds_up_nothing(kfd_proc, monkeypatch):
     unlocked = threading.Event()
     monkeypatch.setattr(processes, "read_environment", lambda pid: unlocked.wait() and None)
-    monkeypatch.setattr("tracer.sources.host.LAST_INSPECTION", 0.05)
+    monkeypatch.setattr("tracer.sources.host.BLOCKED_SECONDS", 0.05)
     with puppet() as job:
         async with watching(pid=job.pid, interval=0.05) as seen:
             process = await seen.wait_for(records.Process)
@@ -169,7 +168,7 @@ async def test_a_locked_address_space_holds_up_nothing(kfd_proc, monkeypatch):
 
 
 async def test_limits_are_announced(kfd_proc, monkeypatch):
-    monkeypatch.setattr(roster, "MAX_PROCESSES", 1)
+    monkeypatch.setattr(process_table, "MAX_PROCESSES", 1)
     monkeypatch.setattr(watched, "MAX_MAPPINGS", 5)
     with puppet() as one, puppet() as two:
         async with watching(all_processes=True) as seen:

@@ -25,8 +25,7 @@ class AtStep(trio.abc.Instrument):
         self.left, self.cancel, self.has_fired = step, cancel, False
 
     def before_task_step(self, task):
-        # The fds' tasks all start alike, so only the first of each GPU is counted.
-        self.left -= not task.name.endswith("._poll")
+        self.left -= 1
         if self.left < 0 and not self.has_fired:
             self.has_fired = True
             self.cancel()

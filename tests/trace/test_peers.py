@@ -128,6 +128,6 @@ async def test_a_process_whose_main_thread_has_exited_can_be_traced():
 def test_a_name_cannot_forge_the_fields_of_stat():
     fields = "S 7 8 9 0 -1 2097152 0 0 0 0 0 0 0 0 20 0 3 0 0 0 0"
     stat = procfs.parse_stat(f"5 (a) Z 1 (\n) {fields}\n".encode())
-    assert stat == ("a) Z 1 (\n", "S", 7, 8, 9, 3, 0, True)
+    assert stat == ("a) Z 1 (\n", "S", 7, 8, 9, 3, 0, True, False)
     assert procfs.parse_stat(b"5 (cut) S 7") is None
     assert procfs.parse_stat(b"") is None

@@ -122,7 +122,7 @@ async def test_a_loss_among_what_a_sink_missed_is_still_told():
 
     async with tracer.open_trace(sources=[source], sinks=[sink]) as trace:
         await trace.wait()
-    assert sunk == [("sink", 2), ("pump", 14), ("driver", None)]
+    assert sunk == [("pump", 14), ("driver", None), ("sink", 2)]
 
 
 async def test_a_replay_waits_for_a_slow_sink(tmp_path):

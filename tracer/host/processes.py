@@ -1,5 +1,6 @@
 """What /proc says about one process: who it is, which job it belongs to, and its mappings."""
 
+import contextlib
 import os
 import re
 from collections.abc import Iterator, Mapping
@@ -14,10 +15,13 @@ from tracer.text import decode
 KEPT_PREFIXES = ("HSA_", "HIP_", "ROCR_", "GPU_")
 MAX_VARIABLES = 256
 MAX_TEXT = 4096
+_MAX_FDS_SEARCHED = 4096
 
 # In order of preference: under srun, torchrun's ranks are the ones that the job's logs show.
 _RANKS = ("RANK", "OMPI_COMM_WORLD_RANK", "PMIX_RANK", "PMI_RANK", "SLURM_PROCID")
 _JOBS = ("SLURM_JOB_ID", "SLURM_JOBID")
+# The variables that say which job a process belongs to, and which rank it is.
+JOB_VARIABLES = (*_RANKS, *_JOBS)
 _SECRET = re.compile(r"(?:^|_)(?:TOKEN|SECRET|PASSWORD|KEY|CREDENTIALS)(?:_|$)")
 _CONTAINER = re.compile(
     r"(?<![0-9a-f])([0-9a-f]{12})[0-9a-f]{52}(?![0-9a-f])|lxc\.payload\.([^/]+)"
@@ -26,13 +30,15 @@ _SLURM_JOB = re.compile(r"slurm[^\n]*/job_(\d+)")
 
 
 class Identity(NamedTuple):
+    """Who holds a pid. Two holders of the same pid differ in `start_ns`."""
+
     name: str
     start_ns: int
     alive: bool
 
 
 def identify(pid: int) -> Identity | None:
-    """None if there is no such user process. Other failures raise OSError. It never blocks."""
+    """Return who holds a pid, or None if no user process does. Other failures raise OSError."""
     stat = procfs.read_stat(pid)
     if stat is None or stat.is_kernel_thread:
         return None
@@ -55,36 +61,49 @@ def _status_number(pid: int, key: bytes) -> int | None:
 
 
 def process_of(tid: int) -> int | None:
+    """Return the pid of a thread's process, or None if it is gone."""
     return _status_number(tid, b"Tgid")
 
 
 def namespace_pid(pid: int) -> int | None:
-    """The number that the process itself gets from getpid."""
+    """Return the number that the process itself gets from getpid."""
     return _status_number(pid, b"NSpid")
 
 
-def has_open(pid: int, path: str) -> bool:
+def has_gpu_open(pid: int) -> bool:
+    """Whether a process holds a descriptor of /dev/kfd. Another user's never seems to."""
     folder = f"/proc/{pid}/fd"
-    for fd in procfs.listing(folder)[:4096]:
-        try:
-            if os.readlink(f"{folder}/{fd}") == path:
+    for fd in procfs.listing(folder)[:_MAX_FDS_SEARCHED]:
+        with contextlib.suppress(OSError):  # it has just been closed
+            if os.readlink(f"{folder}/{fd}") == "/dev/kfd":
                 return True
-        except OSError:
-            continue
     return False
 
 
-def has_gpu_children(pid: int) -> bool:
-    others = (
-        int(name) for name in procfs.listing("/proc") if name.isdecimal() and name != str(pid)
-    )
-    return any(is_descendant(other, pid) and has_open(other, "/dev/kfd") for other in others)
+def gpu_descendants(root: int) -> list[int]:
+    """List the processes below `root` that have opened /dev/kfd, by searching all of /proc."""
+    return [
+        pid
+        for pid in procfs.pids()
+        if pid != root and is_descendant(pid, root) and _has_opened_gpu(pid)
+    ]
+
+
+def _has_opened_gpu(pid: int) -> bool:
+    try:
+        stat = procfs.read_stat(pid)
+    except OSError:
+        return False
+    if stat is None or not has_gpu_open(pid):
+        return False
+    # A fork of a GPU process, such as a data loader, inherits the descriptor but cannot use it.
+    return not (stat.is_bare_fork and has_gpu_open(stat.parent))
 
 
 def read_environment(pid: int) -> dict[str, str] | None:
-    """The variables that `describe` uses, or None if the environment is not there to read.
+    """Return the variables that `describe` uses, or None if the environment cannot be read.
 
-    It is not during an exec, after an exit, for another user, or once setproctitle has written
+    It cannot during an exec, after an exit, for another user, or once setproctitle has written
     over it. This blocks for as long as the process's address space is locked.
     """
     raw = procfs.read(f"/proc/{pid}/environ") or b""
@@ -95,31 +114,53 @@ def read_environment(pid: int) -> dict[str, str] | None:
     return {
         name: decode(value[:MAX_TEXT])
         for name, value in pairs
-        if name.startswith(KEPT_PREFIXES) or name in _RANKS or name in _JOBS
+        if name.startswith(KEPT_PREFIXES) or name in JOB_VARIABLES
     }
 
 
-def parse_cgroup(text: str) -> tuple[str | None, str | None, str | None]:
-    """The cgroup, the container's short id and the Slurm job, from /proc/PID/cgroup."""
+class Placement(NamedTuple):
+    """Where a process runs: its cgroup's path, its container's short id, and its Slurm job."""
+
+    cgroup: str | None
+    container: str | None
+    job: str | None
+
+
+def parse_cgroup(text: str) -> Placement:
+    """Parse the contents of /proc/PID/cgroup."""
     rows = [line.split(":", 2) for line in text.split("\n")]
-    paths = {row[1]: row[2][:MAX_TEXT] for row in rows if len(row) == 3}
+    paths = {row[1]: row[2][:MAX_TEXT] for row in rows if len(row) == 3}  # by controller
     # A machine with both hierarchies often leaves every process at the top of the unified one.
     choices = [paths.get(""), paths.get("memory"), *paths.values()]
-    cgroup = next((path for path in choices if path and path != "/"), "/" if paths else None)
+    cgroup = next((path for path in choices if path and path != "/"), None)
+    if cgroup is None and paths:
+        cgroup = "/"
     containers = _CONTAINER.findall(cgroup or "") or _CONTAINER.findall(text)
+    # With nested containers, the innermost is last. Only one of the pattern's two groups matches.
+    container = "".join(containers[-1]) if containers else None
     job = _SLURM_JOB.search(text)
-    return cgroup, "".join(containers[-1]) if containers else None, job[1] if job else None
+    return Placement(cgroup, container, job[1] if job else None)
 
 
 def rank_in(variables: Mapping[str, str]) -> int | None:
-    """The rank that torchrun, MPI or Slurm gave the process with this environment."""
-    ranks = (variables.get(name, "") for name in _RANKS)
-    return next((int(rank) for rank in ranks if re.fullmatch(r"[0-9]{1,9}", rank)), None)
+    """Return the rank that torchrun, MPI or Slurm gave the process with this environment."""
+    for name in _RANKS:
+        if re.fullmatch(r"[0-9]{1,9}", variables.get(name, "")):
+            return int(variables[name])
+    return None
+
+
+def job_in(variables: Mapping[str, str]) -> str | None:
+    """Return the id of the Slurm job of the process with this environment."""
+    for name in _JOBS:
+        if variables.get(name):
+            return _valid(variables[name])
+    return None
 
 
 def describe(pid: int, identity: Identity, variables: Mapping[str, str] | None) -> records.Process:
-    """Of `variables`, only the GPU runtime's own are kept, and the job's id and rank."""
-    cgroup, container, job = parse_cgroup(decode(procfs.read(f"/proc/{pid}/cgroup") or b""))
+    """Build a process's record. It keeps the GPU runtime's own variables, the job and the rank."""
+    placement = parse_cgroup(decode(procfs.read(f"/proc/{pid}/cgroup") or b""))
     given = variables or {}
     kept = sorted(
         (_valid(name), _valid(value))
@@ -131,9 +172,9 @@ def describe(pid: int, identity: Identity, variables: Mapping[str, str] | None) 
         pid=pid,
         name=identity.name,
         namespace_pid=namespace_pid(pid),
-        cgroup=cgroup,
-        container=container,
-        job=next((_valid(given[name]) for name in _JOBS if given.get(name)), job),
+        cgroup=placement.cgroup,
+        container=placement.container,
+        job=job_in(given) or placement.job,
         rank=rank_in(given),
         environment=None if variables is None else dict(kept[:MAX_VARIABLES]),
         start_ns=identity.start_ns,
@@ -145,7 +186,7 @@ def _valid(text: str) -> str:
 
 
 def mapping_lines(pid: int) -> Iterator[bytes]:
-    """The lines of /proc/PID/maps. It raises OSError, and blocks as `read_environment` does."""
+    """Yield the lines of /proc/PID/maps. It raises OSError, and blocks like `read_environment`."""
     rest = b""
     # A page at a time, so that neither the process's lock nor our interpreter's is held for long.
     for chunk in procfs.chunks(f"/proc/{pid}/maps", procfs.PAGE):
@@ -154,6 +195,7 @@ def mapping_lines(pid: int) -> Iterator[bytes]:
 
 
 def parse_mapping(line: bytes, pid: int, time_ns: int) -> records.Mapping:
+    """Parse a line of /proc/PID/maps. A malformed one raises ValueError."""
     span, permissions, offset, _device, _inode, *path = line.split(None, 5)
     start, end = (int(address, 16) for address in span.split(b"-"))
     return records.Mapping(

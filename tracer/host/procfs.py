@@ -1,6 +1,7 @@
 """Reading /proc and sysfs, where any file may be missing, forbidden, or vanish half-way."""
 
 import os
+import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -8,13 +9,14 @@ from tracer.text import decode
 
 PAGE = 4096
 _TICK_NS = 10**9 // os.sysconf("SC_CLK_TCK")
+_PF_FORKNOEXEC = 0x00000040
 _PF_KTHREAD = 0x00200000
 # Positions in /proc/PID/stat, counted from the field after the name.
 _STATE, _PARENT, _GROUP, _SESSION, _FLAGS, _THREADS, _START = 0, 1, 2, 3, 6, 17, 19
 
 
 def chunks(path: str, size: int = 16 * PAGE) -> Iterator[bytes]:
-    """A file piece by piece. It raises OSError."""
+    """Yield a file piece by piece. This raises OSError."""
     fd = os.open(path, os.O_RDONLY | os.O_CLOEXEC)
     try:
         while chunk := os.read(fd, size):
@@ -24,7 +26,7 @@ def chunks(path: str, size: int = 16 * PAGE) -> Iterator[bytes]:
 
 
 def read(path: str) -> bytes | None:
-    """A whole file, or None if it cannot be read."""
+    """Return a whole file, or None if it cannot be read."""
     try:
         return b"".join(chunks(path))
     except OSError:
@@ -32,7 +34,7 @@ def read(path: str) -> bytes | None:
 
 
 def read_value(path: str) -> bytes | None:
-    """A file that the kernel gives in one piece, with the fewest system calls."""
+    """Return a file that the kernel gives in one piece, with the fewest system calls."""
     try:
         fd = os.open(path, os.O_RDONLY | os.O_CLOEXEC)
         try:
@@ -44,17 +46,24 @@ def read_value(path: str) -> bytes | None:
 
 
 def read_text(path: str) -> str | None:
+    """Return a short file as stripped text, or None if it cannot be read."""
     value = read_value(path)
     return None if value is None else decode(value.strip())
 
 
 def read_number(path: str) -> int | None:
-    """A decimal that fits a signed 64-bit column."""
+    """Return the decimal in a file, if it fits a signed 64-bit column."""
     value = (read_value(path) or b"").strip()
     return int(value) if value.isdigit() and len(value) < 19 else None
 
 
+def pids() -> list[int]:
+    """List the processes that our /proc shows."""
+    return [int(name) for name in listing("/proc") if name.isdecimal()]
+
+
 def listing(path: str) -> list[str]:
+    """List a folder. One that cannot be read is empty."""
     try:
         return os.listdir(path)
     except OSError:
@@ -72,6 +81,7 @@ class Stat(NamedTuple):
     threads: int
     start_ns: int
     is_kernel_thread: bool
+    is_bare_fork: bool  # it has not called exec since it was forked
 
     @property
     def is_alive(self) -> bool:
@@ -94,6 +104,7 @@ def parse_stat(text: bytes) -> Stat | None:
             threads=int(fields[_THREADS]),
             start_ns=int(fields[_START]) * _TICK_NS,
             is_kernel_thread=bool(int(fields[_FLAGS]) & _PF_KTHREAD),
+            is_bare_fork=bool(int(fields[_FLAGS]) & _PF_FORKNOEXEC),
         )
     except (IndexError, ValueError):
         return None
@@ -121,3 +132,14 @@ def is_running(pid: int) -> bool:
     except OSError:
         return True
     return stat is not None and stat.is_alive
+
+
+def sleeping_since(tid: int) -> int | None:
+    """Return a number that stays the same while one of our threads stays in one sleep.
+
+    It is None if the thread is running or ready to run. So a thread that is blocked can be told
+    from one that a busy machine, or the interpreter's lock, is holding up.
+    """
+    status = read(f"/proc/self/task/{tid}/status") or b""
+    found = re.search(rb"\nState:\t[SD].*\nvoluntary_ctxt_switches:\t(\d+)", status, re.DOTALL)
+    return int(found[1]) if found else None

@@ -1,6 +1,6 @@
 """One process that a trace keeps an eye on, and what has been said about it so far."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 import attrs
 
@@ -12,71 +12,89 @@ from tracer.host.processes import Identity
 from tracer.records import Process, ProcessExit, Record
 
 MAX_MAPPINGS = 100_000  # of one process; the kernel's default limit is 65,530
-# Mappings go out in pieces of this many, so that no one step of ours takes a millisecond.
-PIECE = 256
+# Records go out in pieces of this many, so that no one step of ours takes a millisecond.
+RECORDS_AT_ONCE = 256
+# The least and the most seconds between two readings of its environment and mappings.
+_INSPECTION_GAPS = (0.02, 60.0)
 
 
-class Watched:
-    """A process has up to three numbers: `pid` in records, `local` in our /proc, and sysfs's.
+class WatchedProcess:
+    """A process has up to three numbers, which differ only with containers.
 
-    They differ only with containers. One that our /proc does not show has no `identity`.
+    `pid` is the one in records and in the driver's events, `local_pid` the one in our /proc, and
+    `sysfs_pid` the name of its folder of counters. One that our /proc does not show has no
+    `identity`.
     """
 
     def __init__(self, pid: int, identity: Identity | None = None) -> None:
-        self.pid, self.identity = pid, identity
-        self.local = pid if identity else None
-        self.sysfs: int | None = None
-        self.inner_pid = processes.namespace_pid(pid) if identity else None
+        self.pid = pid
+        self.identity = identity
+        self.local_pid: int | None = None
+        self.namespace_pid: int | None = None
+        if identity:
+            self.local_pid = pid
+            self.namespace_pid = processes.namespace_pid(pid)
+        self.sysfs_pid: int | None = None
         self.counters: DriverCounters | None = None
         self.found_ns = now_ns()
         self.gone_ns: int | None = None
-        self.description: Process | None = None
+        self.description: Process | None = None  # the last that was sent
         self.is_over = False  # its exit has been recorded, so its number may be another's
-        # The inspector's, which the sampler only nudges.
-        self.pace = Pace(0.02, 60.0)
+        # False for a bystander, which another source only wants to have named.
+        self.uses_gpu = True
+        self.covered: bool | None = None
+        # What it told us itself, through the runtime's shim.
+        self.own_name: str | None = None
+        self.own_variables: Mapping[str, str] = {}
+        # The rest is the inspector's, which the sampler only nudges.
+        self.pace = Pace(*_INSPECTION_GAPS)
         self.variables: dict[str, str] | None = None
         self.inspections = 0
         self.event_ns = 0
-        self.records_mappings = True  # false for a bystander that only needs a name
-        self.wants_mappings = True
-        self.mappings: set[int] = set()
+        self.records_mappings = True
+        self.mappings_are_due = True
+        self.mapping_hashes: set[int] = set()
         self.mappings_cut = False
 
-    def check(self) -> bool:
-        """Whether it lives, even if its pid is in use again. In doubt, it does."""
-        if self.gone_ns is None and self.local is not None and self.identity is not None:
+    def check_alive(self) -> bool:
+        """Look whether it lives, even if its pid is in use again. In doubt, it does."""
+        if self.gone_ns is None and self.local_pid is not None and self.identity is not None:
             try:
-                holder = processes.identify(self.local)
+                holder = processes.identify(self.local_pid)
             except OSError:
                 return True
             if holder and holder.start_ns != self.identity.start_ns:
+                # It cannot have outlived the start of the process that now has its pid.
                 self.gone_ns = min(now_ns(), max(holder.start_ns, self.found_ns))
             elif not holder or not holder.alive:
                 self.gone_ns = now_ns()
         return self.gone_ns is None
 
     def outline(self) -> Process:
-        """What can be said at once, without waiting for its address space."""
-        if self.local is None or self.identity is None:
+        """Return what can be said at once, without waiting for its address space."""
+        if self.local_pid is None or self.identity is None:
             return Process(time_ns=None, pid=self.pid)
         if self.gone_ns is None:
-            return processes.describe(self.local, self.identity, self.variables)
-        name, start_ns, _ = self.identity
+            return processes.describe(self.local_pid, self.identity, self.variables)
         return Process(
-            time_ns=None, pid=self.pid, name=name, namespace_pid=self.inner_pid, start_ns=start_ns
+            time_ns=None,
+            pid=self.pid,
+            name=self.identity.name,
+            namespace_pid=self.namespace_pid,
+            start_ns=self.identity.start_ns,
         )
 
-    def describe(self) -> Process | None:
-        """Who it is now, or None if that can no longer be told. This may block."""
-        if self.local is None or self.identity is None:
+    def inspect(self) -> Process | None:
+        """Return who it is now, or None if that can no longer be told. This may block."""
+        if self.local_pid is None or self.identity is None:
             return None
-        variables = processes.read_environment(self.local)
+        variables = processes.read_environment(self.local_pid)
         if variables is None:
             variables = self.variables
         try:
-            before = processes.identify(self.local)
-            description = processes.describe(self.local, before or self.identity, variables)
-            after = processes.identify(self.local)
+            before = processes.identify(self.local_pid)
+            description = processes.describe(self.local_pid, before or self.identity, variables)
+            after = processes.identify(self.local_pid)
         except OSError:
             return None
         if not after or after.start_ns != self.identity.start_ns:
@@ -86,42 +104,56 @@ class Watched:
         self.variables = variables
         return description
 
-    def announce(self, description: Process) -> list[Record]:
-        """The description under the pid that records carry, unless it was given already."""
+    def update_description(self, description: Process) -> list[Record]:
+        """Add what /proc does not know to a description. Return it, unless it is no news."""
         old = self.description
-        time_ns = now_ns() if old and old.pid == self.pid else self.found_ns
-        new = attrs.evolve(description, pid=self.pid, time_ns=time_ns)
+        # The first description under a number holds from when the process was found.
+        time_ns = self.found_ns
+        if old and old.pid == self.pid:
+            time_ns = now_ns()
+        # /proc shows the environment of the last exec. A rank may have been set since.
+        rank = processes.rank_in(self.own_variables)
+        new = attrs.evolve(
+            description,
+            pid=self.pid,
+            time_ns=time_ns,
+            covered=self.covered,
+            name=description.name or self.own_name,
+            job=processes.job_in(self.own_variables) or description.job,
+            rank=description.rank if rank is None else rank,
+        )
         if old and attrs.evolve(old, time_ns=time_ns) == new:
             return []
         self.description = new
         return [new]
 
     def exits(self) -> list[ProcessExit]:
-        """One for each number that records have carried."""
-        numbers = dict.fromkeys([self.pid, self.local or self.pid])
+        """Return an exit for each number that records have carried."""
+        numbers = dict.fromkeys([self.pid, self.local_pid or self.pid])
         return [ProcessExit(time_ns=self.gone_ns, pid=number) for number in numbers]
 
     def new_mappings(self, room: int) -> Iterator[list[Record]]:
-        """Those that were not there last time, with at most `room` more kept. This may block."""
-        if self.local is None or not self.records_mappings:
+        """Yield those that were not there last time, keeping at most `room` more. It may block."""
+        if self.local_pid is None or not self.records_mappings:
             return
-        pid, time_ns, before = self.pid, now_ns(), self.mappings
+        pid, time_ns, before = self.pid, now_ns(), self.mapping_hashes
         limit = min(MAX_MAPPINGS, len(before) + room)
         present: set[int] = set()
         new: list[Record] = []
         try:
-            for line in processes.mapping_lines(self.local):
+            for line in processes.mapping_lines(self.local_pid):
                 if len(present) >= limit:
                     self.mappings_cut = True
                     break
-                present.add(key := hash((pid, line)))
+                key = hash((pid, line))
+                present.add(key)
                 if key not in before:
                     new.append(processes.parse_mapping(line, pid, time_ns))
-                    if len(new) == PIECE:
+                    if len(new) == RECORDS_AT_ONCE:
                         yield new
                         new = []
         except (OSError, ValueError):
             present |= before
-        self.mappings = present or before
+        self.mapping_hashes = present or before
         if new:
             yield new

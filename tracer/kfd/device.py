@@ -3,21 +3,21 @@
 import contextlib
 import errno
 import fcntl
+import grp
 import os
 import struct
 from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
 from tracer import records
-from tracer.errors import remedy
+from tracer.errors import UnavailableError, from_os_error
+from tracer.files import forks
 from tracer.records import Record
 
 PATH = "/dev/kfd"
 GET_VERSION = 0x40084B01 if os.uname().machine.startswith("ppc") else 0x80084B01
 SMI_EVENTS = 0xC0084B1F
 ALL_PROCESSES = 1 << 63
-_DROPPED = 1 << 13
-_FUTURE_IDS = (1 << 63) - (1 << 14)
 
 
 class Lane(NamedTuple):
@@ -30,22 +30,43 @@ class Lane(NamedTuple):
 
 
 def _bits(*ids: int) -> int:
-    return sum(1 << number - 1 for number in ids)
+    return sum(1 << (number - 1) for number in ids)
 
 
+# The driver's numbers for its events, from kfd_ioctl.h.
+_VM_FAULT, _THROTTLE, _PRE_RESET, _POST_RESET = 1, 2, 3, 4
+_MIGRATE_START, _MIGRATE_END, _FAULT_START, _FAULT_END = 5, 6, 7, 8
+_EVICTION, _RESTORE, _UNMAP, _PROCESS_START, _PROCESS_END, _DROPPED = 9, 10, 11, 12, 13, 14
+_FUTURE_IDS = range(15, 64)
+
+# These reach every descriptor, whoever opened it.
+DEVICE_LANE = Lane(
+    _bits(_THROTTLE, _PRE_RESET, _POST_RESET, _DROPPED),
+    (records.Throttle, records.ResetStart, records.ResetEnd),
+)
 # A start shares its lane with its end, which keeps them in order. A storm cannot push out what is
 # in another lane, and a name cannot pass for another kind of line where only one kind is expected.
 LANES = (
-    Lane(_bits(7, 8) | _DROPPED, (records.FaultStart, records.FaultEnd), busy=True),
-    Lane(_bits(5, 6) | _DROPPED, (records.MigrateStart, records.MigrateEnd), busy=True),
-    Lane(_bits(11) | _DROPPED | _FUTURE_IDS, (records.Unmap,), busy=True),
-    Lane(_bits(9, 10) | _DROPPED, (records.QueueEvict, records.QueueRestore), busy=True),
-    Lane(_bits(2, 3, 4) | _DROPPED, (records.Throttle, records.ResetStart, records.ResetEnd)),
-    Lane(_bits(1), (records.VmFault,), named=True),
-    Lane(_bits(12), (records.ProcessStart,), named=True),
-    Lane(_bits(13), (records.ProcessEnd,), named=True),
+    Lane(
+        _bits(_FAULT_START, _FAULT_END, _DROPPED),
+        (records.FaultStart, records.FaultEnd),
+        busy=True,
+    ),
+    Lane(
+        _bits(_MIGRATE_START, _MIGRATE_END, _DROPPED),
+        (records.MigrateStart, records.MigrateEnd),
+        busy=True,
+    ),
+    Lane(_bits(_UNMAP, _DROPPED, *_FUTURE_IDS), (records.Unmap,), busy=True),
+    Lane(
+        _bits(_EVICTION, _RESTORE, _DROPPED), (records.QueueEvict, records.QueueRestore), busy=True
+    ),
+    DEVICE_LANE,
+    Lane(_bits(_VM_FAULT), (records.VmFault,), named=True),
+    Lane(_bits(_PROCESS_START), (records.ProcessStart,), named=True),
+    Lane(_bits(_PROCESS_END), (records.ProcessEnd,), named=True),
 )
-DEVICE_LANE = LANES[4]  # these reach every descriptor, whoever opened it
+# Each span, and the event that begins it.
 _SPANS: dict[type[Record], type[Record]] = {
     records.PageFault: records.FaultStart,
     records.Migration: records.MigrateStart,
@@ -54,11 +75,12 @@ _SPANS: dict[type[Record], type[Record]] = {
 
 
 def lanes_for(kinds: Collection[type[Record]] | None) -> list[Lane]:
-    """The lanes that carry these events, or the events of these spans."""
+    """Return the lanes that carry these events, or the events of these spans."""
     if kinds is None:
         return list(LANES)
     wanted = {_SPANS.get(kind, kind) for kind in kinds}
-    if strays := wanted.difference(*(lane.kinds for lane in LANES), [records.Dropped]):
+    strays = wanted.difference(*(lane.kinds for lane in LANES), [records.Dropped])
+    if strays:
         names = ", ".join(sorted(getattr(kind, "kind", repr(kind)) for kind in strays))
         raise ValueError(f"not among the driver's events or their spans: {names}")
     return [lane for lane in LANES if wanted.intersection(lane.kinds)]
@@ -66,47 +88,55 @@ def lanes_for(kinds: Collection[type[Record]] | None) -> list[Lane]:
 
 @contextlib.contextmanager
 def opened() -> Iterator[int]:
-    """This makes the caller a GPU process until it exits, whatever it closes."""
-    device = os.open(PATH, os.O_RDWR | os.O_CLOEXEC)
+    """Open /dev/kfd. This makes the caller a GPU process until it exits, whatever it closes."""
+    device = forks.private(os.open(PATH, os.O_RDWR | os.O_CLOEXEC))
     try:
         yield device
     finally:
-        os.close(device)
+        forks.close(device)
 
 
 def version(device: int) -> tuple[int, int]:
+    """Return the major and minor version of the driver's interface."""
     major, minor = struct.unpack("II", fcntl.ioctl(device, GET_VERSION, bytes(8)))
     return major, minor
 
 
 def driver_version() -> tuple[int, int]:
+    """Open /dev/kfd, and return its `version`."""
     with opened() as device:
         return version(device)
 
 
 def open_events(device: int, gpu_id: int) -> int:
+    """Return a new descriptor for one GPU's events. It gets none until `enable` is called."""
     fd: int = struct.unpack("II", fcntl.ioctl(device, SMI_EVENTS, struct.pack("II", gpu_id, 0)))[1]
     os.set_inheritable(fd, False)  # the driver leaves it open across exec
     return fd
 
 
-def enable(fd: int, mask: int) -> None:
+def enable(fd: int, mask: int, *, all_processes: bool = False) -> None:
+    """Choose a descriptor's events. `all_processes` has effect only with CAP_SYS_ADMIN."""
+    if all_processes:
+        mask |= ALL_PROCESSES
     os.write(fd, struct.pack("Q", mask))
 
 
-def refusal(error: OSError) -> str:
-    """Why /dev/kfd did not open, and the next step."""
+def open_error(error: OSError, what: str = f"cannot use {PATH}") -> UnavailableError:
+    """Explain why /dev/kfd did not open, with the next step as the `remedy`."""
+    remedy = None
     if error.errno == errno.EACCES:
-        import grp
-
         group = "render"
         with contextlib.suppress(OSError, KeyError):
             group = grp.getgrgid(os.stat(PATH).st_gid).gr_name
-        step = f"join its group (sudo usermod -aG {group} $USER) and log in again"
+        remedy = f"join its group (sudo usermod -aG {group} $USER) and log in again"
     elif error.errno in (errno.ENOENT, errno.EPERM):
-        step = "in a container, add --device /dev/kfd --device /dev/dri"
+        remedy = "in a container, add --device /dev/kfd --device /dev/dri"
     elif error.errno in (errno.EAGAIN, errno.EINVAL):
-        step = "a GPU may be in a reset or suspended, so try again"
-    else:
-        return f"cannot use {PATH}: {remedy(error)}"
-    return f"cannot use {PATH}: {error.strerror}; {step}"
+        remedy = "a GPU may be in a reset or suspended, so try again"
+    return from_os_error(UnavailableError, what, error, remedy=remedy)
+
+
+def refusal(error: OSError) -> str:
+    """Return `open_error` as one line of text."""
+    return str(open_error(error))

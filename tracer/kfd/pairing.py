@@ -121,6 +121,9 @@ class Pairers:
         self._pairers: dict[Header, _Reference | _Native] = {}
 
     def feed(self, batch: Batch) -> list[Batch]:
+        """Return the batch with its spans, after those of any trace that had to be given up."""
+        if batch.is_paired:
+            return [batch]
         # Spans that a source made itself are made again, so that none is there twice.
         batch = batch.without(SPANS) if not batch.tables.keys().isdisjoint(SPANS) else batch
         given_up = []

@@ -3,11 +3,13 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from tracer.errors import UnavailableError, remedy
+from tracer.errors import UnavailableError, from_os_error
+from tracer.files import forks
 from tracer.kfd import native
 
 BUFFER_BYTES = 24 << 20  # about 450,000 events
 TAKE_BYTES = 512 << 10
+END_OF_INPUT = -1  # in place of an errno
 
 NOT_BUILT = (
     "--realtime needs the C part, so tracing goes on without it: install gcc and Python's headers, "
@@ -20,12 +22,14 @@ NOT_ALLOWED = (
 
 
 class Piece(NamedTuple):
+    """Some of one descriptor's bytes, with what was lost before them or went wrong after."""
+
     source: int  # the descriptor's position in the pump's list
     data: bytes
     is_one_read: bool  # and a long one. Short reads prove that nothing was lost, and are joined.
     dropped: int  # lines before `data` that the buffer had no room for
     dropped_long_read: bool
-    error: int  # after `data`: an errno, or -1 for the end of the input
+    error: int  # after `data`: an errno, or END_OF_INPUT
 
 
 class Pump:
@@ -40,16 +44,19 @@ class Pump:
         try:
             self._pump = native.MODULE.Pump(tuple(fds), queue_bytes or 0, buffer_bytes)
         except OSError as error:
-            raise UnavailableError(f"cannot start the pump: {remedy(error)}") from error
+            raise from_os_error(
+                UnavailableError, "cannot start --realtime's thread", error
+            ) from error
         self.priority = "realtime" if self._pump.is_realtime() else "normal"
+        self._own_fds = [forks.private(fd) for fd in self._pump.fds()]
 
     def fileno(self) -> int:
-        """Readable while there is something to take."""
+        """Return a descriptor that is readable while there is something to take."""
         fd: int = self._pump.fileno()
         return fd
 
     def take(self) -> list[Piece]:
-        """The oldest pieces, in order for each descriptor."""
+        """Return the oldest pieces, in order for each descriptor."""
         return list(map(Piece._make, self._pump.take(TAKE_BYTES)))
 
     def stop(self) -> None:
@@ -57,4 +64,7 @@ class Pump:
         self._pump.stop()
 
     def close(self) -> None:
+        """End the thread, and drop what it has read."""
+        while self._own_fds:
+            forks.forget(self._own_fds.pop())
         self._pump.close()

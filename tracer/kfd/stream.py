@@ -1,6 +1,8 @@
 """What one event descriptor's reads mean: records, and whether its queue may have overflowed."""
 
+import re
 from collections import Counter
+from collections.abc import Callable
 
 from tracer.clock import now_ns
 from tracer.kfd.decoder import Decoder
@@ -14,6 +16,7 @@ LONGEST_LINE = 96  # the driver's buffer for one
 READ_SIZE = 2 * LARGE_QUEUE  # enough to empty the queue, and so to end on a whole line
 ECHO_NS = 10**9
 MAX_ECHOES = 4096
+_PID_OF_LINE = re.compile(rb"[5-9ab] \d+ -([1-9]\d{0,8}) ")
 
 
 class Capacity:
@@ -47,6 +50,8 @@ class Stream:
         self.gpu_id, self.lane = gpu_id, lane
         self._decoder, self._capacity, self._echoes = decoder, capacity, echoes
         self._rest = b""
+        # Called once, with the pid in the first line that has one.
+        self.on_first_pid: Callable[[int], None] | None = None
 
     def feed_read(self, data: bytes) -> None:
         """One whole read. The queue only grows between reads, so a short one proves no loss."""
@@ -73,6 +78,9 @@ class Stream:
         )
 
     def feed(self, data: bytes) -> None:
+        """Decode lines from reads that are known to have lost nothing."""
+        if self.on_first_pid:
+            self._find_pid(data)
         if self._rest:
             data, self._rest = self._rest + data, b""
         if self.lane.named:
@@ -86,6 +94,12 @@ class Stream:
             self._rest = data[offset:]
             if len(self._rest) > READ_SIZE:
                 self.finish()
+
+    def _find_pid(self, data: bytes) -> None:
+        found = _PID_OF_LINE.match(data)
+        if found and self.on_first_pid:
+            report, self.on_first_pid = self.on_first_pid, None
+            report(int(found[1]))
 
     def finish(self) -> None:
         if self._rest:

@@ -1,41 +1,53 @@
-"""The context of the driver's events: an eviction names no culprit, so record the suspects."""
+"""The context of the driver's events: the host's memory management, and who each process is.
+
+Two threads do the reading (`host/sampler.py` and `host/inspector.py`), so that the tasks that empty
+the driver's queues never wait for /proc. This module starts and stops them, and carries what they
+find over to the trio thread.
+"""
 
 import contextlib
 import math
 import os
 import threading
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 import attrs
 import trio
 
 from tracer.errors import UnavailableError
-from tracer.host import processes
-from tracer.host.outlet import Outlet
-from tracer.host.sampler import Sampler
+from tracer.host import processes, procfs
+from tracer.host.sampler import Sampler, Workers
+from tracer.host.sender import Sender
 from tracer.records import ProcessExit, Record
 from tracer.records.batch import Batch
 from tracer.text import decode
 from tracer.trace.feed import Feed
 
-# Seconds that the last readings may take. The second is for a locked address space.
-LAST_READINGS, LAST_INSPECTION = 5.0, 1.0
+# At the end, a thread that stays blocked in the kernel for this many seconds is left behind.
+BLOCKED_SECONDS = 1.0
+# One that is only short of CPU time gets this long.
+LAST_READINGS_SECONDS = 20.0
+_SHORTEST_INTERVAL, _LONGEST_INTERVAL = 0.001, 3600
+_TASK_NAME_BYTES = 15
 
 
 class Host:
-    """Records the host's memory management, settings and kernel log, and who each process is.
+    """A source of the host's memory activity, settings and kernel log, and of who each process is.
 
     It also reads the driver's per-process counters. None of this needs a privilege, but for the
     kernel log. Readings come ten times a second during events, and otherwise as seldom as keeps
-    the cost negligible; an `interval` is the most seconds between them, whatever that costs.
+    the cost negligible. An `interval` is the most seconds between them, whatever that costs.
 
-    The reading is done on two threads, which end with the trace.
+    The reading is done on two threads. When the source is cancelled, they take their last readings
+    and end; one that the kernel keeps blocked is left to end by itself, and a notice says so.
     """
 
     def __init__(self, *, interval: float | None = None) -> None:
-        if interval is not None and not 0.001 <= interval < math.inf:
-            raise ValueError("interval must be a number of seconds, 0.001 or more")
-        self._interval = interval and min(interval, 3600)
+        if interval is not None:
+            if not _SHORTEST_INTERVAL <= interval < math.inf:
+                raise ValueError("interval must be a number of seconds, 0.001 or more")
+            interval = min(interval, _LONGEST_INTERVAL)
+        self._interval = interval
 
     async def __call__(
         self, feed: Feed, *, task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED
@@ -43,38 +55,70 @@ class Host:
         await _Run(feed, self._interval).run(task_status)
 
 
+@attrs.frozen
+class _Thread:
+    thread: threading.Thread
+    done: trio.Event
+
+    async def wait(self) -> bool:
+        """Wait for it to end. Return True if it was given up because it is blocked."""
+        assert self.thread.native_id is not None
+        with trio.move_on_after(LAST_READINGS_SECONDS):
+            while not self.done.is_set():
+                before = procfs.sleeping_since(self.thread.native_id)
+                with trio.move_on_after(BLOCKED_SECONDS):
+                    await self.done.wait()
+                    break
+                if before is not None and before == procfs.sleeping_since(self.thread.native_id):
+                    return True
+            self.thread.join()
+        return False
+
+
 class _Run:
-    """One trace's threads. They hand each batch to the trio thread, and wait until it is taken."""
+    """One trace's threads. They hand each batch to the trio thread, and wait until it is taken.
+
+    It is `feed.peers.host`, and so has the methods of `ProcessWatcher`.
+    """
 
     def __init__(self, feed: Feed, interval: float | None) -> None:
         self._feed = feed
         self._token = trio.lowlevel.current_trio_token()
         self._is_open = True
+        self._has_covered_workers = False
         self._failed = trio.Event()
         self._failure: Exception | None = None
-        self._threads: list[tuple[threading.Thread, trio.Event]] = []
-        self._outlet = Outlet(self._send, self._notice)
-        self._sampler = Sampler(self._outlet, feed.pid, interval)
+        self._threads: list[_Thread] = []
+        self._sampler = Sampler(Sender(self._send, self._notice), feed.pid, interval)
         self._sampler.sees_target_only = self._sees_target_only
+        self.finds_workers = self._sampler.table.has_counters and feed.pid is not None
 
     def saw(self, pids: Iterable[int]) -> None:
-        """Events have come from these processes or threads. This takes about a microsecond."""
         self._sampler.saw(pids)
 
     def describe(self, pids: Iterable[int], *, mappings: bool = False) -> None:
-        """Record who these processes are, though they may use no GPU."""
         self._sampler.describe(pids, mappings=mappings)
 
+    def announce(self, pid: int, name: str | None, variables: Mapping[str, str] | None) -> None:
+        self._sampler.announce(pid, name, variables)
+
+    def mark_covered(self, pid: int) -> None:
+        self._has_covered_workers = True
+        self._sampler.mark_covered(pid)
+
+    def renumber(self, pid: int, driver_pid: int) -> None:
+        self._sampler.renumber(pid, driver_pid)
+
     async def run(self, task_status: trio.TaskStatus[None]) -> None:
-        feed, sampler = self._feed, self._sampler
-        with contextlib.closing(sampler.log):
-            self._describe()
-            feed.peers.host = self
+        with contextlib.closing(self._sampler.log):
+            self._feed.peers.host = self
+            await self._feed.peers.wait_for_others()
+            self._describe_context()
             task_status.started()
             try:
                 # Threads started earlier would compete with the launch, and describe the launcher.
                 try:
-                    await feed.wait_running()
+                    await self._feed.wait_running()
                 finally:
                     self._start()
                 await self._failed.wait()
@@ -84,36 +128,45 @@ class _Run:
                 if self._failure:
                     raise self._failure
 
-    def _describe(self) -> None:
+    def _is_limited_to_target(self) -> bool:
+        driver = self._feed.peers.driver
+        return driver is not None and driver.coverage == "process"
+
+    def _describe_context(self) -> None:
         sampler, target = self._sampler, self._feed.target
         self._feed.describe(
             context={
                 "vmstat": sampler.memory.has_vmstat,
                 "pressure": sampler.memory.has_pressure,
                 "kernel_log": sampler.log.problem is None,
-                "process_counters": sampler.roster.has_counters,
-                "host_pids": sampler.roster.sees_host_pids,
+                "process_counters": sampler.table.has_counters,
+                "host_pids": sampler.table.sees_host_pids,
             }
         )
-        if target.kind == "command" and (watched := sampler.roster.target):
+        watched = sampler.table.target
+        if watched and self._is_limited_to_target():
+            watched.covered = True
+        if watched and target.kind == "command":
             # Said in advance, since a short command is gone before anyone can look at it.
-            watched.variables = target.environment
-            name = decode(os.path.basename(os.fsencode(target.command[0]))[:15])
-            self._feed.send_nowait(watched.announce(attrs.evolve(watched.outline(), name=name)))
+            watched.variables = dict(target.environment)
+            name = decode(os.path.basename(os.fsencode(target.command[0]))[:_TASK_NAME_BYTES])
+            description = attrs.evolve(watched.outline(), name=name)
+            self._feed.send_nowait(watched.update_description(description))
 
     def _sees_target_only(self) -> bool:
-        """With a runtime's shim in the job, its children's events arrive too."""
-        driver = self._feed.peers.driver
-        if driver is None or driver.coverage != "process" or self._feed.pid is None:
+        """With the runtime's shim in the job, the events of its workers arrive too."""
+        if not self._is_limited_to_target() or self._feed.pid is None:
             return False
-        has_shim = self._feed.peers.has_runtime or "runtime" in self._feed.shared
-        return not has_shim or not processes.has_gpu_children(self._feed.pid)
+        if not self._feed.peers.has_runtime:
+            return True
+        return not self._has_covered_workers and not processes.gpu_descendants(self._feed.pid)
 
     def _start(self) -> None:
-        for name, work in (
-            ("sampler", self._sampler.run),
-            ("inspector", self._sampler.inspector.run),
-        ):
+        if self._is_limited_to_target():
+            has_handover = self._feed.header.settings.get("kfd", {}).get("children")
+            self._sampler.workers = Workers.BY_HANDOVER if has_handover else Workers.NOT_AT_ALL
+        jobs = {"sampler": self._sampler.run, "inspector": self._sampler.inspector.run}
+        for name, work in jobs.items():
             done = trio.Event()
             thread = threading.Thread(
                 target=self._work, args=(work, done), name=f"tracer host {name}", daemon=True
@@ -122,9 +175,10 @@ class _Run:
                 thread.start()
             except RuntimeError as error:
                 raise UnavailableError(
-                    f"cannot record the host's context: {error}; raise the limit (ulimit -u)"
+                    f"cannot record the host's context: {error}",
+                    remedy="raise the limit (ulimit -u)",
                 ) from error
-            self._threads.append((thread, done))
+            self._threads.append(_Thread(thread, done))
 
     def _work(self, work: Callable[[], None], done: trio.Event) -> None:
         with contextlib.suppress(trio.RunFinishedError):  # given up, and the trace is long over
@@ -137,17 +191,22 @@ class _Run:
 
     async def _stop(self) -> None:
         self._sampler.stop()
-        limits = LAST_READINGS, LAST_INSPECTION
-        for (thread, done), limit in zip(self._threads, limits, strict=False):
-            with trio.move_on_after(limit):
-                await done.wait()
-                thread.join()
+        is_blocked = False
+        for thread in self._threads:
+            is_blocked = await thread.wait()
+            self._sampler.inspector.stop()  # the sampler does this too, unless it is stuck
         self._is_open = False
-        if (pid := self._sampler.inspector.is_at) is not None:
+        locked_pid = self._sampler.inspector.reading
+        if is_blocked and locked_pid is not None:
             self._feed.notice(
                 "mappings",
-                f"the address space of process {pid} stayed locked, so its last mappings are not "
-                "recorded: the driver or the kernel's memory management may be holding it",
+                f"the address space of process {locked_pid} stayed locked, so its last mappings "
+                "are not recorded: if the job hangs, look for hung tasks in dmesg",
+            )
+        elif not all(thread.done.is_set() for thread in self._threads):
+            self._feed.notice(
+                "context",
+                "the last readings of the host's activity took too long, and are not recorded",
             )
 
     def _send(self, records: Sequence[Record]) -> None:
@@ -155,9 +214,6 @@ class _Run:
         self._hand_over(lambda: self._deliver(batch))
 
     def _deliver(self, batch: Batch) -> None:
-        if runtime := self._feed.shared.get("runtime"):
-            for exit_ in batch.records(ProcessExit):
-                runtime.finish(exit_.pid)  # a process's last kernels come before its exit
         for exit_ in batch.records(ProcessExit):
             self._feed.peers.flush_exited(exit_.pid)
         self._feed.send_nowait(batch)
@@ -166,6 +222,8 @@ class _Run:
         self._hand_over(lambda: self._feed.notice(topic, text))
 
     def _hand_over(self, deliver: Callable[[], None]) -> None:
-        trio.from_thread.run_sync(
-            lambda: deliver() if self._is_open else None, trio_token=self._token
-        )
+        def deliver_if_open() -> None:
+            if self._is_open:
+                deliver()
+
+        trio.from_thread.run_sync(deliver_if_open, trio_token=self._token)

@@ -4,12 +4,11 @@ import contextlib
 import ctypes
 import os
 import subprocess
-from collections.abc import Iterator, MutableMapping
 
 import trio
 
 from tracer.clock import now_ns
-from tracer.errors import UnavailableError, remedy
+from tracer.errors import UnavailableError, from_os_error
 from tracer.records import DispatchCounters, ProcessExit
 from tracer.records.batch import Batch
 from tracer.runtime import attach, blocks, buffer
@@ -17,7 +16,7 @@ from tracer.runtime import profile as profiles
 from tracer.runtime.link import Door
 from tracer.runtime.profile import Profile
 from tracer.runtime.registry import CodeObjects
-from tracer.sources.shim_processes import Ranks
+from tracer.sources.shim_processes import ShimProcesses
 from tracer.trace.feed import LOGGER, Feed
 
 LIST_SECONDS = 0.1
@@ -41,28 +40,11 @@ def _runtime_runs_here() -> bool:
     return not runtime.hsa_system_get_info(0, ctypes.byref(ctypes.c_uint64()))
 
 
-@contextlib.contextmanager
-def _changed(variables: MutableMapping[str, str], changes: dict[str, str | None]) -> Iterator[None]:
-    def apply(values: dict[str, str | None]) -> None:
-        for name, value in values.items():
-            if value is None:
-                variables.pop(name, None)
-            else:
-                variables[name] = value
-
-    before = {name: variables.get(name) for name in changes}
-    apply(changes)
-    try:
-        yield
-    finally:
-        apply(before)
-
-
 class Runtime:
     """HIP calls, copies, kernels and code objects, from every process of the job that uses a GPU.
 
     It works on a launched command, and on the calling process if that has yet to use the GPU.
-    Otherwise it lists code objects only. Listed after `Kfd`, it also gets that source the driver's
+    Otherwise it lists code objects only. Beside `Kfd`, it also gets that source the driver's
     events of the job's children; with `activity=False` it does nothing else.
 
     `profile` adds the GPU's counters. `buffer_bytes` is each process's room for records that we
@@ -91,7 +73,8 @@ class Runtime:
         if feed.pid is None:
             raise ValueError(NEEDS_A_JOB)
         kind = feed.target.kind
-        if kind == "command" or (kind == "self" and not _runtime_runs_here()):
+        # Our own workers load the shim as they start, even if it is too late for this process.
+        if kind == "command" or (kind == "self" and not (self._activity and _runtime_runs_here())):
             await self._inject(feed, task_status)
         elif self._profile:
             raise UnavailableError("GPU counters must be set up before the job starts: launch it")
@@ -101,13 +84,15 @@ class Runtime:
             feed.notice("runtime", "children are followed only from a job's start: launch it")
 
     async def _inject(self, feed: Feed, task_status: trio.TaskStatus[None]) -> None:
-        kfd = feed.shared.get("kfd")
+        feed.peers.has_runtime = True
+        await feed.peers.wait_for_others()
+        kfd = feed.peers.driver
         if kfd and kfd.coverage != "process":
             kfd = None  # its own descriptors get the children's events
         if not self._activity and not kfd:
             return
         reader = buffer.Reader(self._buffer_bytes)
-        variables = feed.target.environment if feed.target.kind == "command" else os.environ
+        variables = feed.target.variables
         settings = await self._check_profile(feed, dict(variables))
         if self._activity:
             settings["ENTRIES"] = str(reader.entries)
@@ -117,9 +102,10 @@ class Runtime:
         try:
             door = Door()
         except OSError as error:
-            raise UnavailableError(f"cannot listen for the job: {remedy(error)}") from error
-        with contextlib.closing(door), _changed(variables, door.changes_to(variables, settings)):
-            feed.shared["runtime"] = ranks = Ranks(
+            raise from_os_error(UnavailableError, "cannot listen for the job", error) from error
+        changes = door.changes_to(variables, settings)
+        with contextlib.closing(door), feed.target.changed_variables(changes):
+            processes = ShimProcesses(
                 feed,
                 door,
                 reader=reader if self._activity else None,
@@ -131,11 +117,12 @@ class Runtime:
             self._describe(feed, activity=self._activity, children=bool(kfd))
             task_status.started()
             try:
-                await ranks.serve()
+                with feed.peers.before_exit(processes.finish):
+                    await processes.serve()
             finally:
                 if feed.target.exit_status is not None:
                     self._forget(feed.pid)
-                if self._activity and not ranks.arrivals:
+                if self._activity and not processes.arrivals:
                     feed.notice("runtime", _NOBODY_CAME)
                 elif self._profile and not learner.counted:
                     feed.notice(

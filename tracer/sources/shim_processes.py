@@ -14,8 +14,8 @@ from tracer.records.batch import Batch
 from tracer.runtime import link
 from tracer.runtime.buffer import Buffer, Reader
 from tracer.runtime.decoder import Decoder
-from tracer.sources.polling import Poller
 from tracer.trace.feed import Feed
+from tracer.trace.peers import DriverEvents
 from tracer.trace.target import wait_for_exit
 
 MAX_PROCESSES = 1024  # at once, with those that have yet to introduce themselves
@@ -26,7 +26,7 @@ SINK_PATIENCE_SECONDS = 2
 _Fds = list[tuple[int, int, int]]  # a GPU, a mask and a descriptor
 
 
-class _Rank:
+class _Process:
     """One process, until it exits or execs."""
 
     def __init__(self, connection: link.Link) -> None:
@@ -48,7 +48,7 @@ class _Rank:
             self.buffer.close()
 
 
-class Ranks:
+class ShimProcesses:
     """With no `reader` it takes only event descriptors, and with no `kfd` only buffers.
 
     `learn` sees each batch before it is sent, and `on_end` each pid whose records are over.
@@ -60,7 +60,7 @@ class Ranks:
         door: link.Door,
         *,
         reader: Reader | None,
-        kfd: Poller | None,
+        kfd: DriverEvents | None,
         counters: Sequence[str],
         learn: Callable[[Batch], None],
         on_end: Callable[[int], None],
@@ -71,8 +71,8 @@ class Ranks:
         self._counters, self._learn, self._on_end = counters, learn, on_end
         self._job = link.Job(feed.pid)
         self._idle = trio.CancelScope()
-        self._greeting: list[_Rank] = []
-        self._traced: dict[_Rank, Decoder] = {}
+        self._greeting: list[_Process] = []
+        self._traced: dict[_Process, Decoder] = {}
         self._with_events = {feed.pid}  # the Kfd source has the target's own
 
     async def serve(self) -> None:
@@ -88,14 +88,14 @@ class Ranks:
             try:
                 await self._drain_all()
             finally:
-                for rank in (*self._greeting, *self._traced):
-                    rank.close()
+                for process in (*self._greeting, *self._traced):
+                    process.close()
 
     def finish(self, pid: int) -> None:
-        """Send all that is left of a process that has exited, for one who is about to say so."""
-        for rank in [rank for rank in self._traced if rank.pid == pid]:
-            rank.has_ended = True
-            for batch in self._last_batches(rank):
+        """Flush an exited process's records, so that they come before its ProcessExit."""
+        for process in [process for process in self._traced if process.pid == pid]:
+            process.has_ended = True
+            for batch in self._last_batches(process):
                 self._feed.send_nowait(batch)
 
     async def _tend(self, nursery: trio.Nursery) -> None:
@@ -106,41 +106,43 @@ class Ranks:
                 with self._idle:
                     await trio.lowlevel.wait_readable(self._door)
                 self._idle = trio.CancelScope()
-            for rank in list(self._traced):
-                for batch in self._last_batches(rank) if rank.has_ended else self._batches(rank):
+            for process in list(self._traced):
+                for batch in (
+                    self._last_batches(process) if process.has_ended else self._batches(process)
+                ):
                     self._feed.send_nowait(batch)
                     await trio.lowlevel.checkpoint()
 
     async def _drain_all(self) -> None:
-        for rank in self._traced:
-            assert rank.buffer
-            rank.buffer.stop()
+        for process in self._traced:
+            assert process.buffer
+            process.buffer.stop()
         # A whole buffer can be more than a sink's channel holds, and waiting now does no harm.
         deadline = trio.current_time() + SINK_PATIENCE_SECONDS
-        for rank in list(self._traced):
-            for batch in self._last_batches(rank):
+        for process in list(self._traced):
+            for batch in self._last_batches(process):
                 with trio.CancelScope(deadline=deadline, shield=True) as waiting:
                     await self._feed.send(batch)
                 if waiting.cancelled_caught:
                     self._feed.send_nowait(batch)
 
-    def _batches(self, rank: _Rank, *, last: bool = False) -> Iterator[Batch]:
-        if rank.buffer and (decoder := self._traced.get(rank)):
-            for taken in rank.buffer.take(last=last):
+    def _batches(self, process: _Process, *, last: bool = False) -> Iterator[Batch]:
+        if process.buffer and (decoder := self._traced.get(process)):
+            for taken in process.buffer.take(last=last):
                 if batch := decoder.decode(taken):
                     self._learn(batch)
                     yield batch
 
-    def _last_batches(self, rank: _Rank) -> Iterator[Batch]:
-        if rank.last_pass is None:
-            rank.last_pass = self._batches(rank, last=True)
+    def _last_batches(self, process: _Process) -> Iterator[Batch]:
+        if process.last_pass is None:
+            process.last_pass = self._batches(process, last=True)
         # Not `yield from`, which would close the pass if our caller were cancelled.
-        while batch := next(rank.last_pass, None):
+        while batch := next(process.last_pass, None):
             yield batch
-        if self._traced.pop(rank, None):
-            rank.close()
-            if rank.has_ended:
-                self._on_end(rank.pid)
+        if self._traced.pop(process, None):
+            process.close()
+            if process.has_ended:
+                self._on_end(process.pid)
 
     def _tell(self, text: str) -> None:
         self._feed.notice("runtime", text)
@@ -151,8 +153,8 @@ class Ranks:
 
     def _welcome(self, nursery: trio.Nursery) -> bool:
         """Accept and greet. Returns whether to look again soon."""
-        for rank in list(self._greeting):
-            self._greet(rank, nursery)
+        for process in list(self._greeting):
+            self._greet(process, nursery)
         for _ in range(MAX_PROCESSES):
             try:
                 connection = self._door.accept()
@@ -168,54 +170,60 @@ class Ranks:
                 connection.close()
                 self._miss("the records", f"over {MAX_PROCESSES:,} use the GPU at once")
             else:
-                self._greeting.append(rank := _Rank(connection))
-                self._greet(rank, nursery)
+                self._greeting.append(process := _Process(connection))
+                self._greet(process, nursery)
         return True
 
-    def _greet(self, rank: _Rank, nursery: trio.Nursery) -> None:
+    def _greet(self, process: _Process, nursery: trio.Nursery) -> None:
         most = 2 + (len(self._kfd.gpu_ids) if self._kfd else 0)
         try:
-            while rank.parcels < most:
-                if not (parcel := rank.link.receive()):
-                    if trio.current_time() < rank.deadline:
+            while process.parcels < most:
+                if not (parcel := process.link.receive()):
+                    if trio.current_time() < process.deadline:
                         return
                     break
-                rank.parcels += 1
-                self._unpack(rank, parcel)
+                process.parcels += 1
+                self._unpack(process, parcel)
                 if parcel.kind == link.NO_MORE:
                     break
         except EOFError:
             pass
         except ValueError:
             self._tell("refused a process that is not part of the job")
-        self._greeting.remove(rank)
-        self.arrivals += bool(rank.parcels)
-        if rank.events and rank.pid not in self._with_events:  # an exec keeps the pid and its fds
-            self._with_events.add(rank.pid)
-            nursery.start_soon(self._serve_events, rank.events, rank.pid, nursery)
-            rank.events = []
-        while rank.events:
-            os.close(rank.events.pop()[2])
-        if rank.buffer:
+        self._greeting.remove(process)
+        self.arrivals += bool(process.parcels)
+        host = self._feed.peers.host
+        if host and process.parcels:
+            host.announce(process.pid, None, None)
+        # An exec keeps the pid, and so the descriptors that we hold for it.
+        if process.events and process.pid not in self._with_events:
+            if host and self._kfd and self._kfd.wants(process.pid):
+                host.mark_covered(process.pid)
+            self._with_events.add(process.pid)
+            nursery.start_soon(self._serve_events, process.events, process.pid, nursery)
+            process.events = []
+        while process.events:
+            os.close(process.events.pop()[2])
+        if process.buffer:
             for earlier in self._traced:
-                earlier.has_ended |= earlier.pid == rank.pid
-            self._traced[rank] = Decoder(rank.pid, self._counters, self._tell)
-            nursery.start_soon(self._watch, rank)
+                earlier.has_ended |= earlier.pid == process.pid
+            self._traced[process] = Decoder(process.pid, self._counters, self._tell)
+            nursery.start_soon(self._watch, process)
         else:
-            rank.close()
+            process.close()
 
-    def _unpack(self, rank: _Rank, parcel: link.Parcel) -> None:
+    def _unpack(self, process: _Process, parcel: link.Parcel) -> None:
         with contextlib.ExitStack() as unwanted:
             for fd in parcel.fds:
                 unwanted.callback(os.close, fd)
-            if parcel.kind == link.BUFFER and self._reader and not rank.buffer:
+            if parcel.kind == link.BUFFER and self._reader and not process.buffer:
                 try:
                     _raise_unless(len(parcel.fds) == 1, parcel)
-                    rank.buffer = Buffer(parcel.fds[0], self._reader)
+                    process.buffer = Buffer(parcel.fds[0], self._reader)
                 except (OSError, ValueError) as error:
                     self._miss("the calls, copies and kernels", f"its buffer: {_cause(error)}")
-            elif parcel.kind == link.EVENTS and self._kfd and rank.pid not in self._with_events:
-                masks, is_new = self._kfd.masks, all(g != parcel.gpu_id for g, *_ in rank.events)
+            elif parcel.kind == link.EVENTS and self._kfd and process.pid not in self._with_events:
+                masks, is_new = self._kfd.masks, all(g != parcel.gpu_id for g, *_ in process.events)
                 try:
                     is_asked = is_new and parcel.gpu_id in self._kfd.gpu_ids
                     _raise_unless(is_asked and len(parcel.fds) == len(masks), parcel)
@@ -225,7 +233,7 @@ class Ranks:
                         self._miss("the driver's events", _cause(error))
                     return
                 pairs = zip(masks, parcel.fds, strict=True)
-                rank.events += ((parcel.gpu_id, mask, fd) for mask, fd in pairs)
+                process.events += ((parcel.gpu_id, mask, fd) for mask, fd in pairs)
                 unwanted.pop_all()
 
     async def _serve_events(self, fds: _Fds, pid: int, nursery: trio.Nursery) -> None:
@@ -240,10 +248,10 @@ class Ranks:
             self._idle.cancel()  # that may have let in others, who now need tending
             self._with_events.discard(pid)
 
-    async def _watch(self, rank: _Rank) -> None:
-        with rank.watching:
-            await wait_for_exit(rank.pid)
-            rank.has_ended = True
+    async def _watch(self, process: _Process) -> None:
+        with process.watching:
+            await wait_for_exit(process.pid)
+            process.has_ended = True
 
 
 def _raise_unless(is_right: bool, parcel: link.Parcel) -> None:

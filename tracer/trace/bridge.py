@@ -1,9 +1,13 @@
 """A trace on a trio thread of its own, driven from another thread through futures.
 
 On that thread the sources keep reading however long the caller's own loop or code blocks.
+
+A forked child gets a copy of these objects, but not the thread. There the trace counts as over:
+waiting returns, subscriptions end, and stopping or leaving does nothing.
 """
 
 import contextlib
+import os
 import threading
 from collections.abc import Awaitable, Callable, Iterator
 from concurrent.futures import Future
@@ -12,6 +16,7 @@ from typing import Any, Generic, TypeVar
 
 import trio
 
+from tracer.files import forks
 from tracer.records import Notice, Record
 from tracer.records.batch import Batch
 from tracer.records.header import NO_HEADER, Header
@@ -30,6 +35,22 @@ def _promise() -> Future[Any]:
     return future
 
 
+def _event_loop_fds() -> list[int]:
+    """List the running trio loop's own descriptors: its epoll and two pairs of wake-up sockets.
+
+    trio has no public way to ask. Should its insides change, a forked child merely keeps these few
+    idle descriptors, and a test says so.
+    """
+    try:
+        runner: Any = trio.lowlevel.current_task()._runner
+        owners = [runner.io_manager._epoll]
+        for pair in runner.io_manager._force_wakeup, runner.entry_queue.wakeup:
+            owners += [pair.wakeup_sock, pair.write_sock]
+        return [owner.fileno() for owner in owners]
+    except AttributeError:
+        return []
+
+
 class Bridge:
     """`started` is done when the trace runs or has failed to; `finished`, when all is closed."""
 
@@ -37,43 +58,28 @@ class Bridge:
         self.started: Future[None] = _promise()
         self.finished: Future[None] = _promise()
         self.trace: Trace
+        self.thread = threading.Thread(target=self._run, name="tracer", daemon=True)
+        self._pid = os.getpid()
         self._opener = opener
         self._lock = threading.Lock()
         self._token: trio.lowlevel.TrioToken | None = None
-        self._early: list[Callable[[], object]] = []
+        self._early_calls: list[Callable[[], object]] = []
         self._nursery: trio.Nursery | None = None
-        self._scope, self._leaving = trio.CancelScope(), trio.Event()
-        self.thread = threading.Thread(target=self._run, name="tracer", daemon=True)
+        self._scope = trio.CancelScope()
+        self._leaving = trio.Event()
 
-    def _run(self) -> None:
-        try:
-            trio.run(self._main)
-        except BaseException as error:
-            self.finished.set_exception(sole_error(error))
-        else:
-            self.finished.set_result(None)
-        if not self.started.done():
-            self.started.set_result(None)
-
-    async def _main(self) -> None:
-        with self._lock:
-            self._token = trio.lowlevel.current_trio_token()
-        for function in self._early:
-            function()
-        with self._scope:
-            async with trio.open_nursery() as nursery, self._opener() as self.trace:
-                self._nursery = nursery
-                self.started.set_result(None)
-                try:
-                    await self._leaving.wait()
-                finally:
-                    self._nursery = None
+    @property
+    def is_inherited(self) -> bool:
+        """Whether this is a forked child's copy."""
+        return self._pid != os.getpid()
 
     def soon(self, function: Callable[[], object]) -> bool:
-        """Call it on the trio thread. Returns False if that has ended."""
+        """Call it on the trio thread. Return False if that has ended."""
+        if self.is_inherited:
+            return False
         with self._lock:
             if self._token is None:
-                self._early.append(function)
+                self._early_calls.append(function)
                 return True
         with contextlib.suppress(trio.RunFinishedError):
             self._token.run_sync_soon(function)
@@ -104,30 +110,76 @@ class Bridge:
         return future
 
     def leave(self, *, cancel: bool) -> None:
-        """As leaving `open_trace`: normally, or with `cancel` as after an exception."""
+        """Leave `open_trace`: normally, or with `cancel` as after an exception."""
         self.soon(self._scope.cancel if cancel else self._leaving.set)
+
+    def _run(self) -> None:
+        try:
+            trio.run(self._main)
+        except BaseException as error:
+            self.finished.set_exception(sole_error(error))
+        else:
+            self.finished.set_result(None)
+        if not self.started.done():
+            self.started.set_result(None)
+
+    async def _main(self) -> None:
+        with self._lock:
+            self._token = trio.lowlevel.current_trio_token()
+        for function in self._early_calls:
+            function()
+        with self._scope, contextlib.ExitStack() as stack:
+            for fd in _event_loop_fds():
+                stack.callback(forks.forget, forks.private(fd))
+            async with trio.open_nursery() as nursery, self._opener() as self.trace:
+                self._nursery = nursery
+                self.started.set_result(None)
+                try:
+                    await self._leaving.wait()
+                finally:
+                    self._nursery = None
 
 
 class RemoteTrace:
-    """What the two faces' traces have in common. See `tracer.Trace`."""
+    """What the traces of `tracer.aio` and `tracer.sync` have in common."""
 
     def __init__(self, bridge: Bridge) -> None:
         self._bridge = bridge
 
     @property
     def header(self) -> Header:
+        """The facts about this machine, its GPUs and the target. A replayed batch has its own."""
         return self._bridge.trace.header
 
     @property
     def notices(self) -> tuple[Notice, ...]:
+        """What the sources have said so far about what they cannot see."""
         return self._bridge.trace.notices
 
     @property
     def exit_status(self) -> int | None:
+        """A launched command's exit status, once it has exited: 128 + N if signal N ended it."""
         return self._bridge.trace.exit_status
 
-    def stop(self) -> None:
-        self._bridge.soon(self._bridge.trace.stop)
+    @property
+    def exit_signal(self) -> int | None:
+        """The signal that ended a launched command, or None if none has."""
+        return self._bridge.trace.exit_signal
+
+    def stop(self, *, wait_for_sinks: bool = True) -> None:
+        """Begin to end the trace, and return at once. A launched command runs on.
+
+        Without `wait_for_sinks`, a sink that has not finished is given up, which is an OutputError.
+        """
+        self._bridge.soon(lambda: self._bridge.trace.stop(wait_for_sinks=wait_for_sinks))
+
+    def send_signal(self, number: int) -> None:
+        """Send a signal to a launched command, unless it has exited."""
+
+        async def send() -> None:
+            self._bridge.trace.send_signal(number)
+
+        self._bridge.submit(send, None).result()
 
     def _wait(self) -> Future[None]:
         return self._bridge.submit(self._bridge.trace.wait, None)
@@ -136,8 +188,11 @@ class RemoteTrace:
         async def subscribe() -> Subscription[Any] | None:
             return self._bridge.trace.subscribe(*kinds, **filters)
 
-        if (subscription := self._bridge.submit(subscribe, None).result()) is None:
-            raise RuntimeError("the trace has been left: subscribe inside its block")
+        subscription = self._bridge.submit(subscribe, None).result()
+        if subscription is None:
+            raise RuntimeError(
+                "the trace has been left, or is another process's: subscribe inside its block"
+            )
         return subscription
 
 
@@ -146,30 +201,30 @@ class RemoteSubscription(Generic[R]):
 
     def __init__(self, bridge: Bridge, subscription: Subscription[R]) -> None:
         self.header = NO_HEADER
-        self._bridge, self._subscription = bridge, subscription
+        self._bridge = bridge
+        self._subscription = subscription
         self._records: Iterator[Any] = iter(())
-        self._next: Future[Batch | None] | None = (
-            None  # kept, so that an interruption loses nothing
-        )
+        # A request is kept until its batch is taken, so that an interruption loses nothing.
+        self._pending: Future[Batch | None] | None = None
 
     @property
     def lost(self) -> int:
+        """How many records were dropped because this subscriber fell behind."""
         return self._subscription.lost
 
-    async def _fetch(self) -> Batch | None:
-        with contextlib.suppress(StopAsyncIteration):
-            return await self._subscription._next_batch()
-        return None
-
     def _request(self) -> Future[Batch | None]:
-        self._next = self._next or self._bridge.submit(self._fetch, None)
-        return self._next
+        if self._pending is None or self._bridge.is_inherited:
+            self._pending = self._bridge.submit(self._subscription._next_batch, None)
+        return self._pending
 
     def _accept(self, batch: Batch | None) -> bool:
-        self._next = None
-        if batch is not None:
-            self.header, self._records = batch.header, iter(batch)
-        return batch is not None
+        """Take the answer to `_request`. Return False at the end."""
+        self._pending = None
+        if batch is None:
+            return False
+        self.header = batch.header
+        self._records = iter(batch)
+        return True
 
     def _close(self) -> None:
         self._bridge.soon(self._subscription._close)

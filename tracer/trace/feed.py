@@ -33,6 +33,7 @@ def _local_header(target: Target) -> Header:
         boot_id = None
     command = None
     if target.command:
+        # Joined and split again, so that the limit is on the whole and not on each word.
         words = "\0".join(command_without_secrets(target.command))
         command = tuple(words[:MAX_HEADER_COMMAND].split("\0"))
     return Header(
@@ -56,6 +57,8 @@ class Feed:
     A source that has something to open takes trio's `task_status` as a keyword too, and calls
     `started()` when it is ready; the trace, and a launched command, wait for that. To stop a
     source, the trace cancels it. A last `send_nowait` in its `finally` still arrives.
+
+    `target` is whom the trace is about, and `peers` is how our own sources find each other.
     """
 
     def __init__(self, hub: Hub, target: Target) -> None:
@@ -79,21 +82,37 @@ class Feed:
 
     def send_nowait(self, records: Iterable[Record]) -> None:
         """Send records or a `Batch` at once. A sink that is behind is told what it missed."""
-        if (batch := self._batch(records)) is not None:
-            self._hub.send_nowait(self._stamp(batch) if self._hub.opened.is_set() else batch)
+        batch = self._batch(records)
+        if batch is None:
+            return
+        if self._hub.opened.is_set():  # until then the header may change
+            batch = self._stamp(batch)
+        self._hub.send_nowait(batch)
 
     async def send(self, records: Iterable[Record]) -> None:
         """Send when every sink has room, so that nothing is lost. If cancelled, send nothing."""
         await self.wait_running()
-        if (batch := self._batch(records)) is not None:
+        batch = self._batch(records)
+        if batch is not None:
             await self._hub.send(self._stamp(batch))
 
     async def wait_running(self) -> None:
         """Wait until every source and sink has started, and the command too."""
         await self._hub.opened.wait()
 
+    async def wait_for_room(self) -> None:
+        """Wait until no sink is far behind. Cancelling this leaves nothing behind."""
+        await self._hub.wait_for_room()
+
+    def max_delay(self) -> float:
+        """Return how many seconds the most impatient sink lets a live source hold its records."""
+        return self._hub.max_delay()
+
     def notice(self, topic: str, text: str) -> None:
-        """Tell the user, once, what cannot be seen: as a `Notice` record and a logged warning."""
+        """Tell the user what cannot be seen, as a `Notice` record and a logged warning.
+
+        `topic` is a short, stable name for programs. The same `text` is told only once.
+        """
         if len(self._notices) >= MAX_NOTICES or any(old.text == text for old in self._notices):
             return
         notice = Notice(time_ns=now_ns(), topic=topic, text=text)
@@ -105,7 +124,11 @@ class Feed:
     def describe(
         self, *, gpus: Iterable[Gpu] = (), simulated: bool = False, **settings: Any
     ) -> None:
-        """Add to the header, before `started()`. Settings are values that JSON could hold."""
+        """Add to the header, before `started()`.
+
+        `gpus` are added to its list, and `simulated` marks the whole trace as not from hardware.
+        Each other keyword sets an entry of its `settings`, to a value that JSON could hold.
+        """
         if self._hub.opened.is_set():
             raise RuntimeError("the header has been sent: call describe() before started()")
         if not is_plain(settings):
@@ -123,14 +146,17 @@ class Feed:
 
     def _batch(self, records: Iterable[Record]) -> Batch | None:
         batch = records if isinstance(records, Batch) else Batch(records)
-        return batch if batch or batch.header is not NO_HEADER else None
+        # An empty batch is worth sending only for the header that it brings.
+        if not batch and batch.header is NO_HEADER:
+            return None
+        return batch
 
     def _stamp(self, batch: Batch) -> Batch:
         return batch.with_origin(self._header) if batch.header is NO_HEADER else batch
 
     def _open(self) -> None:
         if not self._hub.opened.is_set():
-            self._hub.open(Batch(header=self._header) if self._is_local else None, self._stamp)
+            self._hub.open(self._header if self._is_local else None, self._stamp)
 
     def _end(self) -> None:
         if self._is_local:

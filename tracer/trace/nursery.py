@@ -1,62 +1,97 @@
-"""A running trace: starting its tasks in order, and stopping them without losing anything."""
+"""A running trace: starting its tasks in order, and stopping them without losing anything.
+
+Every source and sink is a task in one nursery. Each is shielded, so a cancellation from outside
+reaches none of them directly. It only asks the trace to stop, and the trace stops them in order.
+
+Starting:
+
+1. The sources start one at a time, each until it calls `started()` or waits for the others.
+2. The sinks start one at a time. An error up to here is raised from `open_trace` itself.
+3. A launched command execs.
+4. The hub opens, and hands out the header and the backlog. It does so once there is a receiver
+   and the caller's first lines have had their chance to subscribe.
+
+Stopping:
+
+1. The sources are cancelled. Each sends what it still holds as it goes.
+2. The target's exit and the trace's end are sent, and the channels are closed.
+3. The sinks finish what waits for them. Those that miss the deadline are cancelled, and reported.
+
+A task that fails after it has started ends alone. Its error is kept until the trace is left.
+"""
 
 import inspect
 import math
 from collections.abc import Awaitable, Callable, Iterable, Sequence
-from typing import Any, TypeVar, overload
+from typing import Any, TypeVar, Unpack, overload
 
 import trio
 
 from tracer.clock import now_ns
 from tracer.errors import OutputError, TracerError
 from tracer.records import Notice, ProcessExit, Record
-from tracer.records.filters import Filter
 from tracer.records.header import Header
-from tracer.records.schema import fields
 from tracer.text import plural
-from tracer.trace.channels import Batches, Hub
+from tracer.trace.channels import DEFAULT_MAX_DELAY, Batches, Channel, Hub
+from tracer.trace.command import Command
 from tracer.trace.feed import Feed
 from tracer.trace.peers import STEP_ASIDE
-from tracer.trace.subscription import Subscription
+from tracer.trace.subscription import Narrowing, Subscription, make_filter
 from tracer.trace.target import Target
 
-R = TypeVar("R", bound=Record)
+A = TypeVar("A", bound=Record)
+B = TypeVar("B", bound=Record)
+C = TypeVar("C", bound=Record)
+D = TypeVar("D", bound=Record)
+E = TypeVar("E", bound=Record)
 
 # A source may set `relays = True`: its batches bring their own headers, so it needs none of ours.
 Source = Callable[[Feed], Awaitable[None]]
-# A sink may set `spans = False`: it then gets only events, as a recording holds them.
+# A sink may set `spans = False`: it then gets only events, as a recording holds them. It may set
+# `max_delay` to the seconds that it is content to wait for a live event, which saves CPU time.
 Sink = Callable[[Batches], Awaitable[None]]
 
 
 def sole_error(error: BaseException) -> BaseException:
-    """The error itself, from inside however many groups that hold nothing else."""
+    """Return the error itself, from inside however many groups that hold nothing else."""
     while isinstance(error, BaseExceptionGroup) and len(error.exceptions) == 1:
         error = error.exceptions[0]
     return error
 
 
+def only_relay(sources: Iterable[Source]) -> bool:
+    """Whether all these sources pass on other traces, so that none describes this machine."""
+    return all(getattr(source, "relays", False) for source in sources)
+
+
 class _Task:
-    """One source or sink. It is shielded, so that only the trace decides when it stops."""
+    """One source or sink. It also serves as that function's `task_status`."""
 
     def __init__(self, function: Callable[..., Awaitable[None]], argument: object) -> None:
         self.name = getattr(function, "__name__", type(function).__name__)
         self.scope = trio.CancelScope(shield=True)
-        self.ready, self.done = trio.Event(), trio.Event()
         self.gave_way = trio.Event()  # it is ready, or waits for the sources after it
-        self.startup_error: BaseException | None = None
-        self._function, self._argument = function, argument
-        self._reports = "task_status" in inspect.signature(function).parameters
+        self.ready = trio.Event()
+        self.done = trio.Event()
+        self._startup_error: BaseException | None = None
+        self._function = function
+        self._argument = argument
+        self._takes_status = "task_status" in inspect.signature(function).parameters
 
     def started(self, value: object = None) -> None:
         self.ready.set()
         self.gave_way.set()
+
+    def raise_startup_error(self) -> None:
+        if self._startup_error:
+            raise self._startup_error
 
     async def run(self, on_done: Callable[["_Task", BaseException | None], None]) -> None:
         failure = None
         STEP_ASIDE.set(self.gave_way.set)
         try:
             with self.scope:
-                if self._reports:
+                if self._takes_status:
                     await self._function(self._argument, task_status=self)
                 else:
                     self.started()
@@ -65,19 +100,15 @@ class _Task:
             if self.ready.is_set():
                 failure = sole_error(error)
             else:
-                self.startup_error = sole_error(error)
+                self._startup_error = sole_error(error)
         finally:
             self.started()
             self.done.set()
             on_done(self, failure)
 
 
-def _several(value: int | Iterable[int] | None) -> frozenset[int]:
-    return frozenset([value] if isinstance(value, int) else value or ())
-
-
 class Trace:
-    """What `open_trace` gives.
+    """A running trace, as `open_trace` gives it.
 
     It ends when its block is left, `stop` is called, the traced process exits, every source has
     returned, or its last sink has with no subscriber left.
@@ -93,44 +124,67 @@ class Trace:
         self._hub = Hub(self._end_if_idle)
         self._feed = Feed(self._hub, target)
         self._sources: list[_Task] = []
-        self._sinks: dict[_Task, Batches] = {}
+        self._companions: list[_Task] = []
+        self._sinks: dict[_Task, Channel] = {}
         self._errors: list[BaseException] = []
-        self._running = False
+        self._is_running = False
         self._exit: ProcessExit | None = None
-        self._ending, self._ended = trio.Event(), trio.Event()
+        self._ending = trio.Event()
+        self._ended = trio.Event()
+        self._was_stopped = False
+        self._sources_are_done = False
         self._sink_deadline = trio.CancelScope(shield=True)
 
     @property
     def header(self) -> Header:
-        """This machine, its GPUs and the target. A replayed batch has its own."""
-        return self._feed._header
+        """The facts about this machine, its GPUs and the target. A replayed batch has its own."""
+        return self._feed.header
 
     @property
     def notices(self) -> tuple[Notice, ...]:
-        """What the sources have said so far that they cannot see."""
+        """What the sources have said so far about what they cannot see."""
         return tuple(self._feed._notices)
 
     @property
     def exit_status(self) -> int | None:
-        """The launched command's, once it has exited: 128 + N if signal N ended it."""
+        """A launched command's exit status, once it has exited: 128 + N if signal N ended it."""
         return self._target.exit_status
 
+    @property
+    def exit_signal(self) -> int | None:
+        """The signal that ended a launched command, or None if none has."""
+        return self._target.exit_signal
+
+    # With one type variable, a type checker would take the types' common base, not their union.
+    @overload
+    def subscribe(self, **narrowing: Unpack[Narrowing]) -> Subscription[Record]: ...
+    @overload
+    def subscribe(self, a: type[A], /, **narrowing: Unpack[Narrowing]) -> Subscription[A]: ...
+    @overload
+    def subscribe(
+        self, a: type[A], b: type[B], /, **narrowing: Unpack[Narrowing]
+    ) -> Subscription[A | B]: ...
+    @overload
+    def subscribe(
+        self, a: type[A], b: type[B], c: type[C], /, **narrowing: Unpack[Narrowing]
+    ) -> Subscription[A | B | C]: ...
+    @overload
+    def subscribe(
+        self, a: type[A], b: type[B], c: type[C], d: type[D], /, **narrowing: Unpack[Narrowing]
+    ) -> Subscription[A | B | C | D]: ...
     @overload
     def subscribe(
         self,
-        *,
-        pid: int | Iterable[int] | None = None,
-        gpu_id: int | Iterable[int] | None = None,
-        min_duration_ns: int | None = None,
-    ) -> Subscription[Record]: ...
+        a: type[A],
+        b: type[B],
+        c: type[C],
+        d: type[D],
+        e: type[E],
+        /,
+        **narrowing: Unpack[Narrowing],
+    ) -> Subscription[A | B | C | D | E]: ...
     @overload
-    def subscribe(
-        self,
-        *kinds: type[R],
-        pid: int | Iterable[int] | None = None,
-        gpu_id: int | Iterable[int] | None = None,
-        min_duration_ns: int | None = None,
-    ) -> Subscription[R]: ...
+    def subscribe(self, *kinds: type[A], **narrowing: Unpack[Narrowing]) -> Subscription[A]: ...
     def subscribe(
         self,
         *kinds: type[Record],
@@ -138,55 +192,66 @@ class Trace:
         gpu_id: int | Iterable[int] | None = None,
         min_duration_ns: int | None = None,
     ) -> Subscription[Any]:
-        """Records of these types, or of all, from now on. Use it with `async with`.
+        """Subscribe to the records of these types, or of all. Use the result with `async with`.
 
-        A subscription made straight after opening the trace gets everything from its start.
+        `pid` and `gpu_id` keep the records of those processes and GPUs, and `min_duration_ns` the
+        spans that last at least so long. A subscription made straight after opening the trace gets
+        everything from its start, and a later one what comes from then on.
         """
-        for kind in kinds:
-            fields(kind)
-        chosen = Filter(
-            kinds=kinds,
-            pids=_several(pid),
-            gpu_ids=_several(gpu_id),
-            min_duration_ns=min_duration_ns,
-        )
+        chosen = make_filter(kinds, pid=pid, gpu_id=gpu_id, min_duration_ns=min_duration_ns)
         subscription = Subscription[Any](self._hub, chosen, self._feed._open)
         if not self._hub.opened.is_set() and not self._ending.is_set():
             self._nursery.start_soon(self._open_soon)
         return subscription
 
-    def stop(self) -> None:
-        """Begin to end the trace. A launched command runs on."""
-        self._ending.set()
-        if self._sink_deadline.deadline == math.inf:
-            self._sink_deadline.deadline = trio.current_time() + self._shutdown_timeout
+    def stop(self, *, wait_for_sinks: bool = True) -> None:
+        """Begin to end the trace, and return at once. A launched command runs on.
 
-    def _hurry(self) -> None:
-        self._shutdown_timeout = 0
-        self._sink_deadline.cancel()
+        Without `wait_for_sinks`, a sink that has not finished is given up, which is an OutputError.
+        """
+        self._was_stopped = True
+        self._ending.set()
+        if not wait_for_sinks:
+            self._shutdown_timeout = 0
+            self._sink_deadline.cancel()
+        self._start_sink_deadline()
+
+    def send_signal(self, number: int) -> None:
+        """Send a signal to a launched command, unless it has exited."""
+        if not isinstance(self._target, Command):
+            raise RuntimeError("only a trace that launched a command can send it a signal")
+        self._target.send_signal(number)
 
     async def wait(self) -> None:
-        """Wait until the trace has ended and its sinks have finished."""
+        """Wait until the trace has ended and its sinks have finished. Cancelling stops nothing."""
         self._feed._open()
         await self._ended.wait()
 
-    async def _start(self, sources: Sequence[Source], sinks: Sequence[Sink]) -> None:
-        self._feed._is_local = not all(getattr(source, "relays", False) for source in sources)
-        self._nursery.start_soon(self._conduct)
-        for source in sources:
-            self._sources.append(task := _Task(source, self._feed))
-            await self._launch(task)
+    async def _start(
+        self, sources: Sequence[Source], sinks: Sequence[Sink], companions: Sequence[Source]
+    ) -> None:
+        """`companions` are sources that run beside the others, and do not keep the trace alive."""
+        self._feed._is_local = not only_relay(sources)
+        self._nursery.start_soon(self._stop_in_order)
+        for tasks, functions in (self._companions, companions), (self._sources, sources):
+            for function in functions:
+                tasks.append(_Task(function, self._feed))
+                await self._launch(tasks[-1])
         self._feed.peers.mark_all_launched()
-        for task in self._sources:
+        for task in (*self._companions, *self._sources):
             await task.ready.wait()
-            if task.startup_error:
-                raise task.startup_error
+            task.raise_startup_error()
         for sink in sinks:
-            channel = Batches(spans=getattr(sink, "spans", True))
-            self._sinks[task := _Task(sink, channel)] = self._hub.add(channel)
+            channel = Channel(
+                spans=getattr(sink, "spans", True),
+                max_delay=getattr(sink, "max_delay", DEFAULT_MAX_DELAY),
+            )
+            task = _Task(sink, Batches(channel))
+            self._sinks[task] = channel
+            self._hub.add(channel)
             await self._launch(task)
         await self._target.release()
-        self._running = True
+        self._is_running = True
         self._nursery.start_soon(self._watch_target)
         if sinks:
             self._nursery.start_soon(self._open_soon)
@@ -195,8 +260,7 @@ class Trace:
     async def _launch(self, task: _Task) -> None:
         self._nursery.start_soon(task.run, self._on_done, name=task.name)
         await task.gave_way.wait()
-        if task.startup_error:
-            raise task.startup_error
+        task.raise_startup_error()
 
     async def _open_soon(self) -> None:
         # The block's first lines get the chance to subscribe. From another thread that takes time.
@@ -224,22 +288,31 @@ class Trace:
         self._end_if_idle()
 
     def _end_if_idle(self) -> None:
-        if not self._running:
+        if not self._is_running:
             return
         if self._sinks and not self._hub.channels and self._hub.opened.is_set():
             self.stop()
-        # No deadline for the sinks here: a replay into a slow reader must lose nothing.
-        elif self._target.kind != "command" and all(t.done.is_set() for t in self._sources):
+        elif self._target.kind != "command" and all(task.done.is_set() for task in self._sources):
+            # No deadline for the sinks here: a replay into a slow reader must lose nothing.
             self._ending.set()
 
-    async def _conduct(self) -> None:
+    def _start_sink_deadline(self) -> None:
+        # The time that the sources take to stop is not held against the sinks.
+        is_due = self._was_stopped and self._sources_are_done
+        if is_due and self._sink_deadline.deadline == math.inf:
+            self._sink_deadline.deadline = trio.current_time() + self._shutdown_timeout
+
+    async def _stop_in_order(self) -> None:
         with trio.CancelScope(shield=True):
             await self._ending.wait()
-            for task in self._sources:
+            sources = [*self._companions, *self._sources]
+            for task in sources:
                 task.scope.cancel()
-            for task in self._sources:
+            for task in sources:
                 await task.done.wait()
-            if self._running:
+            self._sources_are_done = True
+            self._start_sink_deadline()
+            if self._is_running:
                 await self._hub.opened.wait()
                 if self._exit and self._feed._is_local:
                     self._feed.send_nowait([self._exit])
@@ -255,20 +328,23 @@ class Trace:
                     await task.done.wait()
         for task, channel in self._sinks.items():
             if task.ready.is_set() and not task.done.is_set():
-                limit = f" within {self._shutdown_timeout:g} s" if self._shutdown_timeout else ""
-                waiting = plural(channel._held_records + channel._missed_records, "record")
-                self._errors.append(
-                    OutputError(
-                        f"the sink {task.name} did not finish{limit} and was given up, at least "
-                        f"{waiting} short: check what it writes to"
-                    )
-                )
+                self._errors.append(self._given_up(task, channel))
             task.scope.cancel()
         for task in self._sinks:
             await task.done.wait()
 
+    def _given_up(self, task: _Task, channel: Channel) -> OutputError:
+        limit = f" within {self._shutdown_timeout:g} s" if self._shutdown_timeout else ""
+        statistics = channel.statistics()
+        missing = plural(statistics.waiting_records + statistics.missed_records, "record")
+        return OutputError(
+            f"the sink {task.name} did not finish{limit} and was given up, at least "
+            f"{missing} short",
+            remedy="check what it writes to",
+        )
+
     async def _shut_down(self) -> None:
-        if self._running:
+        if self._is_running:
             self._feed._open()
         self.stop()
         with trio.CancelScope(shield=True):

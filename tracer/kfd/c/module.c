@@ -224,6 +224,15 @@ METHOD(pump_fileno_object)
     return SELF->pump ? PyLong_FromLong(pump_fileno(SELF->pump)) : CLOSED;
 }
 
+METHOD(pump_fds_object)
+{
+    if (!SELF->pump)
+        return CLOSED;
+    int fds[PUMP_FDS];
+    pump_fds(SELF->pump, fds);
+    return Py_BuildValue("iii", fds[0], fds[1], fds[2]);
+}
+
 METHOD(pump_is_realtime_object)
 {
     return SELF->pump ? PyBool_FromLong(pump_is_realtime(SELF->pump)) : CLOSED;
@@ -286,6 +295,7 @@ static PyMethodDef lines_methods[] = {
 static PyMethodDef pairer_methods[] = {{"feed", pairer_feed_object, METH_VARARGS, NULL}, {0}};
 static PyMethodDef pump_methods[] = {
     {"fileno", pump_fileno_object, METH_NOARGS, NULL},
+    {"fds", pump_fds_object, METH_NOARGS, NULL},
     {"is_realtime", pump_is_realtime_object, METH_NOARGS, NULL},
     {"take", pump_take_object, METH_VARARGS, NULL},
     {"stop", pump_stop_object, METH_NOARGS, NULL},

@@ -109,6 +109,8 @@ struct piece { /* as Piece in pump.py */
 struct pump;
 /* NULL with errno on failure. A `queue_bytes` of 0 means pipes. */
 struct pump *pump_start(const int *fds, size_t count, size_t queue_bytes, size_t buffer_bytes);
+enum { PUMP_FDS = 3 };
+void pump_fds(const struct pump *, int fds[PUMP_FDS]); /* all that it opened */
 int pump_fileno(const struct pump *);
 bool pump_is_realtime(const struct pump *);
 /* A list of about `most` bytes, each piece of which the caller frees. */

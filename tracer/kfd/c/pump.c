@@ -203,6 +203,13 @@ struct pump *pump_start(const int *fds, size_t count, size_t queue_bytes, size_t
     return NULL;
 }
 
+void pump_fds(const struct pump *pump, int fds[PUMP_FDS])
+{
+    fds[0] = pump->epoll;
+    fds[1] = pump->ready;
+    fds[2] = pump->stop;
+}
+
 int pump_fileno(const struct pump *pump)
 {
     return pump->ready;
@@ -278,8 +285,9 @@ void pump_free(struct pump *pump)
     pump_stop(pump);
     for (struct piece *piece; (piece = pump->first); free(piece))
         pump->first = piece->next;
-    int fds[] = {pump->epoll, pump->ready, pump->stop};
-    for (int i = 0; i < 3; i++)
+    int fds[PUMP_FDS];
+    pump_fds(pump, fds);
+    for (int i = 0; i < PUMP_FDS; i++)
         if (fds[i] >= 0)
             close(fds[i]);
     pthread_cond_destroy(&pump->has_room);
