@@ -12,21 +12,25 @@ from collections.abc import AsyncIterator
 
 import trio
 
+from tracer.cli.job_control import JobControl
 from tracer.cli.messages import say
 from tracer.cli.plan import Plan
 from tracer.errors import InputError, TracerError
 from tracer.host import lineage
 from tracer.opening import open_trace
-from tracer.text import plural
+from tracer.text import SECOND_NS, plural
 from tracer.trace.feed import LOGGER, Feed
 from tracer.trace.nursery import Trace, sole_error
-from tracer.trace.target import Command
 
 _STOPPING = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 # Job launchers send these to the process that they started, meaning the job.
 _ALSO_FORWARDED = (signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2)
-_FROM_KEYBOARD = (signal.SIGINT, signal.SIGQUIT)
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+# How long, in seconds, a thread that writes may keep the interpreter from the tasks that read.
+_SWITCH_INTERVAL = 0.0001
+# mallopt's parameters, from malloc.h, and our values for them.
+_M_TRIM_THRESHOLD, _TRIM_BYTES = -1, 8 << 20
+_M_MMAP_THRESHOLD, _MMAP_BYTES = -3, 4 << 20
+_MAX_PIDS_SHOWN = 5
 
 
 class _Say(logging.Handler):
@@ -35,7 +39,7 @@ class _Say(logging.Handler):
 
 
 def _original_environment() -> dict[str, str]:
-    """As we were given it. The interpreter may since have added LC_CTYPE."""
+    """Return the environment as we were given it. The interpreter may since have added LC_CTYPE."""
     try:
         with open("/proc/self/environ", "rb") as file:
             pairs = (os.fsdecode(entry).partition("=") for entry in file.read().split(b"\0"))
@@ -45,49 +49,37 @@ def _original_environment() -> dict[str, str]:
 
 
 async def _allow_many_fds(feed: Feed) -> None:
-    """A source, so that it runs after the command has inherited the limit as it was."""
+    """Raise our limit on open files. As a source, it runs after the command has got the old one."""
     with contextlib.suppress(OSError, ValueError):
         _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
         resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
 
 
-def _has_keyboard() -> bool:
-    """Whether a terminal's Ctrl-C goes to our process group, and so to the command itself."""
-    with contextlib.suppress(OSError), open("/dev/tty", "rb", 0) as terminal:
-        return os.tcgetpgrp(terminal.fileno()) == os.getpgrp()
-    return False
+class _Run:
+    """One plan's trace, and the tasks beside it that answer signals and keep the time."""
 
+    def __init__(self, plan: Plan) -> None:
+        self._plan = plan
+        self.job_control: JobControl | None = None
 
-async def _obey(signals: AsyncIterator[int], plan: Plan, start_up: trio.CancelScope) -> None:
-    """A command gets the signal, and we record until it exits. Otherwise the trace stops."""
-    asked = False
-    async for number in signals:
-        if (trace := plan.trace) is None:
-            if number in _STOPPING:
-                plan.interrupted_by = number
-                start_up.cancel()
-        elif isinstance(trace._target, Command) and trace.exit_status is None:
-            if number not in _FROM_KEYBOARD or not _has_keyboard():
-                trace._target.send_signal(number)
-        elif number in _STOPPING:
-            if asked and number == signal.SIGINT:  # again, so a sink is keeping the user waiting
-                trace._hurry()
-            asked = True
-            trace.stop()
+    async def main(self) -> None:
+        with trio.open_signal_receiver(*self._signals_to_answer()) as signals:
+            async with trio.open_nursery() as helpers:
+                helpers.start_soon(self._answer, signals, helpers.cancel_scope)
+                await self._trace(helpers)
+                helpers.cancel_scope.cancel()
 
+    def _signals_to_answer(self) -> list[signal.Signals]:
+        numbers = [*_STOPPING, *_ALSO_FORWARDED] if self._plan.command else _STOPPING
+        # One that we were told to ignore, as by nohup, stays ignored for us and the command.
+        answered = [number for number in numbers if signal.getsignal(number) != signal.SIG_IGN]
+        # But a script's `&` ignores SIGINT, and with no command, `kill -INT` can only mean us.
+        if not self._plan.command:
+            answered.append(signal.SIGINT)
+        return answered or [signal.SIGURG]  # trio wants at least one, and this one is harmless
 
-async def _stop_after(duration_ns: int, trace: Trace) -> None:
-    await trio.sleep(duration_ns / 1e9)
-    trace.stop()
-    if trace._target.kind == "command":
-        await trace.wait()
-        if trace.exit_status is None:
-            say("the time is up, so tracing has ended; waiting for the command")
-
-
-async def _trace(plan: Plan, signals: AsyncIterator[int]) -> None:
-    async with trio.open_nursery() as helpers:
-        helpers.start_soon(_obey, signals, plan, helpers.cancel_scope)
+    async def _trace(self, helpers: trio.Nursery) -> None:
+        plan = self._plan
         async with open_trace(
             sources=plan.sources if plan.target == "from" else [_allow_many_fds, *plan.sources],
             sinks=plan.sinks,
@@ -95,60 +87,90 @@ async def _trace(plan: Plan, signals: AsyncIterator[int]) -> None:
             pid=plan.pid,
             all_processes=plan.target in ("all", "from"),
             env=_original_environment(),
+            user=getattr(plan, "user", None),
         ) as trace:
             plan.trace = trace
+            if plan.command:
+                self.job_control = JobControl(trace)
+                helpers.start_soon(self.job_control.run)
             # Start-up's objects never die, and walking them would hold up the readers.
             gc.freeze()
             if plan.duration_ns is not None:
-                helpers.start_soon(_stop_after, plan.duration_ns, trace)
+                helpers.start_soon(self._stop_after, plan.duration_ns, trace)
             await trace.wait()
-        helpers.cancel_scope.cancel()
 
+    async def _answer(self, signals: AsyncIterator[int], start_up: trio.CancelScope) -> None:
+        """A command gets the signal, and we record until it exits. Otherwise the trace stops."""
+        was_asked_to_stop = False
+        async for number in signals:
+            trace = self._plan.trace
+            if trace is None:
+                if number in _STOPPING:
+                    self._plan.interrupted_by = number
+                    start_up.cancel()
+                continue
+            if self.job_control:
+                self.job_control.pass_on(number)
+                if trace.exit_status is None:
+                    continue
+            if number in _STOPPING:
+                # A second Ctrl-C means that a sink is keeping the user waiting.
+                is_impatient = was_asked_to_stop and number == signal.SIGINT
+                was_asked_to_stop = True
+                trace.stop(wait_for_sinks=not is_impatient)
 
-async def _main(plan: Plan) -> None:
-    # One that we were told to ignore, as by nohup, stays ignored for us and the command. But a
-    # script's `&` ignores SIGINT, and with no command, `kill -INT` can only be meant for us.
-    numbers = _STOPPING + (_ALSO_FORWARDED if plan.command else ())
-    handled = [number for number in numbers if signal.getsignal(number) != signal.SIG_IGN]
-    handled += [] if plan.command else [signal.SIGINT]
-    with trio.open_signal_receiver(*handled or [signal.SIGURG]) as signals:
-        await _trace(plan, signals)
+    async def _stop_after(self, duration_ns: int, trace: Trace) -> None:
+        await trio.sleep(duration_ns / SECOND_NS)
+        trace.stop()
+        if self._plan.command:
+            await trace.wait()
+            if trace.exit_status is None:
+                say("the time is up, so tracing has ended; waiting for the command")
 
 
 def _tune_process() -> None:
-    # How long a thread that writes may keep the interpreter from the tasks that read.
-    sys.setswitchinterval(0.0001)
+    sys.setswitchinterval(_SWITCH_INTERVAL)
     # glibc would give each frame's buffers back to the kernel, and fault them in again.
-    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
-        mallopt(_M_TRIM_THRESHOLD, 8 << 20)
-        mallopt(_M_MMAP_THRESHOLD, 4 << 20)
+    mallopt = getattr(ctypes.CDLL(None), "mallopt", None)
+    if mallopt:
+        mallopt(_M_TRIM_THRESHOLD, _TRIM_BYTES)
+        mallopt(_M_MMAP_THRESHOLD, _MMAP_BYTES)
 
 
 def run(plan: Plan) -> int:
-    """Returns the exit status: the command's if it failed, else 1 if we did."""
+    """Run a plan's trace. Return the exit status: the command's if it failed, else 1 if we did."""
     LOGGER.addHandler(_Say())
     LOGGER.propagate = False
     _tune_process()
-    failed = False
+    running = _Run(plan)
     try:
-        trio.run(_main, plan)
+        trio.run(running.main)
     except BaseExceptionGroup as group:
-        if plan.trace is None or group.split(TracerError)[1]:
+        _, unexpected = group.split(TracerError)
+        if plan.trace is None or unexpected:
             raise sole_error(group) from None
         _say_all(group)
-        failed = True
-    plan.failed = failed
-    if plan.interrupted_by and plan.trace is None:
-        return 128 + plan.interrupted_by
-    if plan.command and (left := lineage.orphans()):
-        pids = ", ".join(map(str, sorted(left)[:5]))
+        plan.failed = True
+    if plan.trace is None:  # a signal ended the start-up
+        return 128 + (plan.interrupted_by or 0)
+    if running.job_control:
+        running.job_control.die_as_the_command_did()
+        _mention_orphans()
+    has_problems = any(getattr(source, "problems", None) for source in plan.sources)
+    if plan.strict and has_problems and not plan.failed:
+        cause = "the input is cut off or damaged"
+        raise InputError(cause, remedy="without --strict, that is a warning")
+    return plan.trace.exit_status or int(plan.failed)
+
+
+def _mention_orphans() -> None:
+    left = lineage.orphans()
+    if left:
+        pids = ", ".join(map(str, sorted(left)[:_MAX_PIDS_SHOWN]))
         say(
             f"the command left {plural(len(left), 'process', 'processes')} running ({pids}), no "
             "longer traced: make it wait for them, or use --all"
         )
-    if plan.strict and not failed and any(getattr(s, "problems", None) for s in plan.sources):
-        raise InputError("the input is cut off or damaged: without --strict, that is a warning")
-    return (plan.trace and plan.trace.exit_status) or int(failed)
 
 
 def _say_all(error: BaseException) -> None:
