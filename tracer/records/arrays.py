@@ -7,6 +7,7 @@ that the rows of many traces can stand in one table.
 """
 
 from collections.abc import Iterable, Iterator, Mapping
+from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,7 +16,7 @@ from numpy.typing import NDArray
 from tracer.records.base import Record
 from tracer.records.batch import Batch
 from tracer.records.header import NO_HEADER, Header
-from tracer.records.schema import BY_NAME, CODES, Field, enum_name, fields
+from tracer.records.schema import BY_NAME, CODES, Field, enum_name, fields, find_kind
 from tracer.records.table import Column, Table, Texts
 
 Array = NDArray[Any]
@@ -161,9 +162,7 @@ def _in_place(field: Field, column: Column) -> Array:
 def _tables(batches: Iterable[Batch], kind: type[Record] | str) -> Iterator[tuple[Table, Header]]:
     """Yield the kind's records in order, in at least one table."""
     if isinstance(kind, str):
-        if kind not in BY_NAME:
-            raise ValueError(f"{kind!r} is not a kind of record: use one of {', '.join(BY_NAME)}")
-        kind = BY_NAME[kind]
+        kind, batches = _kind_named(kind, iter(batches))
     fields(kind)  # refuses a type that is not a record
     held: list[Table] = []
     header, count = NO_HEADER, 0
@@ -181,6 +180,19 @@ def _tables(batches: Iterable[Batch], kind: type[Record] | str) -> Iterator[tupl
         yield Table.join(held), header
     else:
         yield Table(kind, 0, {}), header
+
+
+def _kind_named(name: str, batches: Iterator[Batch]) -> tuple[type[Record], Iterator[Batch]]:
+    """Return the kind of this name, and the batches from its first record on."""
+    known = find_kind(name)
+    if known:
+        return known, batches
+    # A user's kind whose class is not imported exists only once a batch of it has been read.
+    for batch in batches:
+        for kind in batch.tables:
+            if kind.kind == name:
+                return kind, chain([batch], batches)
+    raise ValueError(f"{name!r} is not a kind of record: use one of {', '.join(BY_NAME)}")
 
 
 def _arrays(table: Table, header: Header) -> dict[str, Array]:

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterable
-from typing import Any
+from typing import IO, Any
 
 import attrs
 import numpy as np
@@ -10,11 +10,12 @@ import numpy as np
 from tracer.errors import InputError, missing_extra
 from tracer.records.arrays import labels, numbers, wall_clock
 from tracer.records.header import End, Header
-from tracer.records.schema import Field, fields
+from tracer.records.schema import KINDS, Field, fields
 from tracer.records.table import Column, Table
 
 try:
     import pyarrow as pa
+    import pyarrow.parquet as pq
 except ImportError:
     raise missing_extra("Parquet or Arrow output", "parquet") from None
 
@@ -26,6 +27,15 @@ _NESTED = {
     tuple[int, ...]: pa.list_(pa.uint64()),
     dict[str, str]: pa.map_(pa.string(), pa.string()),
     dict[str, int]: pa.map_(pa.string(), pa.uint64()),
+    tuple[float, ...]: pa.list_(pa.float64()),
+    tuple[bool, ...]: pa.list_(pa.bool_()),
+    dict[str, float]: pa.map_(pa.string(), pa.float64()),
+    dict[str, bool]: pa.map_(pa.string(), pa.bool_()),
+}
+# Our own lists hold addresses and counts. A user's may hold negative numbers.
+_NESTED_OF_USERS = _NESTED | {
+    tuple[int, ...]: pa.list_(pa.int64()),
+    dict[str, int]: pa.map_(pa.string(), pa.int64()),
 }
 _MISFIT = (pa.ArrowException, OverflowError, TypeError, ValueError)
 
@@ -48,15 +58,19 @@ TRACE_SCHEMA = pa.schema(
 
 
 def convert(table: Table, header: Header, *, host: bool) -> Any:
-    """One table. Text is left as codes and names, so a long kernel name is held once."""
+    """Return one table as Arrow's, with the columns that say where its records are from.
+
+    Text is left as codes and names, so a long kernel name is held once.
+    """
+    nested = _NESTED if table.kind in KINDS else _NESTED_OF_USERS
     columns = {}
     for name, field in fields(table.kind).items():
         try:
-            columns[name] = _array(field, table.columns[name])
+            columns[name] = _array(field, table.columns[name], nested)
         except _MISFIT:
             raise InputError(
-                f"the field {name} of a {table.kind.kind} record does not fit its column: "
-                "export to jsonl to see it, or choose other kinds with --kind"
+                f"the field {name} of a {table.kind.kind} record does not fit its column",
+                remedy="export to jsonl to see it, or choose other kinds with --kind",
             ) from None
     unix_ns, missing = wall_clock(table, header)
     columns["unix_ns"] = pa.array(unix_ns, mask=missing)
@@ -69,7 +83,7 @@ def convert(table: Table, header: Header, *, host: bool) -> Any:
 
 
 def concatenate(tables: Iterable[tuple[Table, Header]]) -> Any:
-    """At least one table, as one with plain strings, which every Arrow function takes."""
+    """Join at least one table into one with plain strings, which every Arrow function takes."""
     whole = pa.concat_tables(convert(table, header, host=True) for table, header in tables)
     plain = [
         field.with_type(pa.large_string()) if pa.types.is_dictionary(field.type) else field
@@ -80,7 +94,7 @@ def concatenate(tables: Iterable[tuple[Table, Header]]) -> Any:
 
 
 def describe(header: Header, end: End) -> Any:
-    """The one row that says what a trace was of, and how it ended."""
+    """Return the one row that says what a trace was of, and how it ended."""
     unix_ns = _fitting(header.start_unix_ns)
     row = {
         "time_ns": _fitting(header.start_ns),
@@ -99,7 +113,22 @@ def describe(header: Header, end: End) -> Any:
     return pa.Table.from_pylist([row], TRACE_SCHEMA)
 
 
+def parquet_writer(stream: IO[bytes], schema: Any) -> Any:
+    """Return a `pyarrow.parquet.ParquetWriter` for tables that `convert` or `describe` gave."""
+    # Times rise steadily, and never repeat enough for a dictionary to pay.
+    rising = ["time_ns", "unix_ns", "time"]
+    return pq.ParquetWriter(
+        stream,
+        schema,
+        compression="zstd",
+        use_dictionary=[name for name in schema.names if name not in rising],
+        column_encoding=dict.fromkeys(rising, "DELTA_BINARY_PACKED"),
+        store_schema=False,  # or Arrow's readers would make categories of our coded text
+    )
+
+
 def _fitting(number: int | None) -> int | None:
+    """Return a number if a signed 64-bit column can hold it."""
     return number if number is not None and abs(number) < 2**63 else None
 
 
@@ -110,10 +139,10 @@ def _plain(column: Any) -> Any:
     return pa.chunked_array(parts, pa.large_string())
 
 
-def _array(field: Field, column: Column) -> Any:
+def _array(field: Field, column: Column, nested: dict[Any, Any]) -> Any:
     if isinstance(column, list):
-        if field.type in _NESTED:
-            return pa.array(column, _NESTED[field.type])
+        if field.type in nested:
+            return pa.array(column, nested[field.type])
         texts = [
             None if value is None else json.dumps(value, default=bytes.hex) for value in column
         ]

@@ -7,6 +7,7 @@ import attrs
 
 from tracer import records
 from tracer.analysis import cause_words
+from tracer.analysis.mark_words import spell_mark
 from tracer.text import plural
 
 Values = Mapping[str, Any]
@@ -71,7 +72,7 @@ def _thread(values: Values) -> str:
 
 
 def _mark(values: Values) -> str:
-    return " ".join(map(str, [values["name"], *(values["values"] or {}).values()]))
+    return spell_mark(values["name"] or "mark", values["values"] or {})
 
 
 def _cause(values: Values) -> str:
