@@ -180,4 +180,4 @@ class Descriptors:
         closing, self.opened, self.user_only = self.opened, [], []
         for opened in reversed(closing):
             while opened.fds:
-                os.close(opened.fds.pop())
+                syscall.close(opened.fds.pop())

@@ -53,7 +53,7 @@ def exceeded_rate(event: Event) -> int | None:
     return most if most and (event.frequency_hz or 0) > most else None
 
 
-def _is_filtered() -> bool:
+def is_filtered() -> bool:
     """Whether seccomp answers in the kernel's place, which would refuse a null pointer first."""
     try:
         syscall.open_event(None, 0, -1)
@@ -114,7 +114,7 @@ def cause(error: OSError, event: Event, pid: int | None, *, sampling: bool = Fal
     number = error.errno or errno.EIO
     if not syscall.is_supported():
         return f"perf events are not supported on {syscall.MACHINE}; use a 64-bit Python and kernel"
-    if number in (errno.EPERM, errno.EACCES, errno.ENOSYS) and _is_filtered():
+    if number in (errno.EPERM, errno.EACCES, errno.ENOSYS) and is_filtered():
         return (
             "a seccomp filter blocks perf_event_open; in a container, "
             "add --cap-add PERFMON or allow the call in its seccomp profile"

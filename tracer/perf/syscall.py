@@ -1,4 +1,4 @@
-"""perf_event_open, and the three things that we do with its descriptors. Failures are OSError."""
+"""The perf_event_open system call, and the calls on its descriptors. Failures are OSError."""
 
 import ctypes
 import errno
@@ -8,33 +8,73 @@ import os
 import struct
 from typing import NamedTuple
 
+from tracer.files import forks
 from tracer.perf.events import Event
 
-# perf_event_attr's flags.
-DISABLED, INHERIT, PINNED, EXCLUSIVE = 1, 1 << 1, 1 << 2, 1 << 3
-EXCLUDE_USER, EXCLUDE_KERNEL, EXCLUDE_HV, EXCLUDE_IDLE = 1 << 4, 1 << 5, 1 << 6, 1 << 7
-MMAP, COMM, FREQ, ENABLE_ON_EXEC, TASK = 1 << 8, 1 << 9, 1 << 10, 1 << 12, 1 << 13
-WATERMARK, PRECISE, MMAP_DATA, SAMPLE_ID_ALL = 1 << 14, 1 << 15, 1 << 17, 1 << 18
-EXCLUDE_HOST, EXCLUDE_GUEST, MMAP2, COMM_EXEC = 1 << 19, 1 << 20, 1 << 23, 1 << 24
-EXCLUDE_CALLCHAIN_KERNEL, USE_CLOCKID, BUILD_ID = 1 << 21, 1 << 25, 1 << 34
+# The bits of perf_event_attr's flags.
+DISABLED = 1 << 0
+INHERIT = 1 << 1
+PINNED = 1 << 2
+EXCLUSIVE = 1 << 3
+EXCLUDE_USER = 1 << 4
+EXCLUDE_KERNEL = 1 << 5
+EXCLUDE_HV = 1 << 6
+EXCLUDE_IDLE = 1 << 7
+MMAP = 1 << 8
+COMM = 1 << 9
+FREQ = 1 << 10
+ENABLE_ON_EXEC = 1 << 12
+TASK = 1 << 13
+WATERMARK = 1 << 14
+PRECISE = 1 << 15  # the lower of two bits, which hold a level from 0 to 3
+MMAP_DATA = 1 << 17
+SAMPLE_ID_ALL = 1 << 18
+EXCLUDE_HOST = 1 << 19
+EXCLUDE_GUEST = 1 << 20
+EXCLUDE_CALLCHAIN_KERNEL = 1 << 21
+EXCLUDE_CALLCHAIN_USER = 1 << 22
+MMAP2 = 1 << 23
+COMM_EXEC = 1 << 24
+USE_CLOCKID = 1 << 25
+BUILD_ID = 1 << 34
 USER_ONLY = EXCLUDE_KERNEL | EXCLUDE_HV
 
-# Its read_format and sample_type.
-READ_TIMES, READ_LOST = 3, 16
-IP, TID, TIME, ADDR, CALLCHAIN, PERIOD, RAW = 0x1, 0x2, 0x4, 0x8, 0x20, 0x100, 0x400
+# The bits of its read_format.
+READ_TIMES = 0x3  # both the time enabled and the time running
+READ_LOST = 0x10
+
+# The bits of its sample_type.
+IP = 0x1
+TID = 0x2
+TIME = 0x4
+ADDR = 0x8
+CALLCHAIN = 0x20
+PERIOD = 0x100
+RAW = 0x400
+REGS_USER = 0x1000
+STACK_USER = 0x2000
+REGS_INTR = 0x40000
 
 MACHINE = os.uname().machine
 _NUMBERS = {"x86_64": 298, "aarch64": 241, "riscv64": 241, "loongarch64": 241, "ppc64le": 319}
+
+# The ioctl requests.
 _IO = 0x20002400 if MACHINE == "ppc64le" else 0x2400
-ENABLE, DISABLE, SET_OUTPUT = _IO, _IO + 1, _IO + 5
+ENABLE = _IO
+DISABLE = _IO + 1
+SET_OUTPUT = _IO + 5
+_SET_FILTER = 0x40082406
 
 _CLOEXEC = 8
 # An older kernel takes a longer structure as long as the part that it does not know is zero.
-_ATTR = struct.Struct("=IIQQQQQIIQQ20xi32xQ")
+_ATTR = struct.Struct("=IIQQQQQI4xQQ8xQIiQ24xQ")
 
 
 class Mode(NamedTuple):
-    """The part of perf_event_attr that says how an event is used, and not which it is."""
+    """The part of perf_event_attr that says how an event is used, and not which it is.
+
+    `watermark` is in bytes with the flag WATERMARK, and in samples without it.
+    """
 
     flags: int = 0
     read_format: int = 0
@@ -42,20 +82,37 @@ class Mode(NamedTuple):
     period: int = 0
     watermark: int = 0
     clock: int = 0
+    user_registers: int = 0
+    user_stack_bytes: int = 0
+    kernel_registers: int = 0
 
 
 def pack(event: Event, mode: Mode) -> bytes:
+    """Build a perf_event_attr."""
     flags = event.flags | mode.flags
     if flags & EXCLUDE_KERNEL and mode.sample_type & CALLCHAIN:
         flags |= EXCLUDE_CALLCHAIN_KERNEL  # without which newer kernels ask for privilege
     return _ATTR.pack(
-        *(event.type, _ATTR.size, event.config, mode.period, mode.sample_type, mode.read_format),
-        *(flags, mode.watermark, 0, event.config1, event.config2),
-        *(mode.clock, event.config3),
+        event.type,
+        _ATTR.size,
+        event.config,
+        mode.period,
+        mode.sample_type,
+        mode.read_format,
+        flags,
+        mode.watermark,
+        event.config1,
+        event.config2,
+        mode.user_registers,
+        mode.user_stack_bytes,
+        mode.clock,
+        mode.kernel_registers,
+        event.config3,
     )
 
 
 def is_supported() -> bool:
+    """Whether we know the system call's number here, and have 64-bit pointers."""
     return MACHINE in _NUMBERS and struct.calcsize("P") == 8
 
 
@@ -68,7 +125,7 @@ def _libc() -> ctypes.CDLL:
 
 
 def open_event(attr: bytes | None, pid: int, cpu: int, leader: int = -1) -> int:
-    """A new descriptor, closed on exec."""
+    """Return a new descriptor, which neither an exec nor a fork passes on. See `close`."""
     if not is_supported():
         raise OSError(errno.ENOSYS, os.strerror(errno.ENOSYS))
     # A copy, because the kernel writes its own size into a structure that it finds too long.
@@ -76,24 +133,34 @@ def open_event(attr: bytes | None, pid: int, cpu: int, leader: int = -1) -> int:
     fd: int = _libc().syscall(_NUMBERS[MACHINE], buffer, pid, cpu, leader, _CLOEXEC)
     if fd < 0:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
-    return fd
+    return forks.private(fd)
+
+
+def close(fd: int) -> None:
+    """Close a descriptor from `open_event`."""
+    forks.close(fd)
 
 
 def can_open(event: Event, mode: Mode) -> bool:
     """Whether the kernel takes this for the calling thread, in user mode."""
+    attr = pack(event, mode._replace(flags=mode.flags | DISABLED | USER_ONLY))
     try:
-        os.close(
-            open_event(pack(event, mode._replace(flags=mode.flags | DISABLED | USER_ONLY)), 0, -1)
-        )
+        close(open_event(attr, 0, -1))
     except OSError:
         return False
     return True
 
 
 def control(fd: int, request: int, argument: int = 0) -> None:
+    """Send ENABLE, DISABLE or SET_OUTPUT."""
     fcntl.ioctl(fd, request, argument)
 
 
+def set_filter(fd: int, condition: str) -> None:
+    """Keep only those hits of a tracepoint whose fields meet a condition, such as "cpu == 1"."""
+    fcntl.ioctl(fd, _SET_FILTER, condition.encode() + b"\0")
+
+
 def read(fd: int) -> tuple[int, ...]:
-    """The value and what read_format adds. Nothing, if a pinned event has lost its counter."""
+    """Return the value and what read_format adds; nothing, if a pinned event lost its counter."""
     return tuple(memoryview(os.read(fd, 64)).cast("Q"))

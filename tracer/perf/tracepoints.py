@@ -24,7 +24,7 @@ _WIDTHS = {
 }
 
 
-def _events_folder() -> Path:
+def events_folder() -> Path:
     denied = None
     for mount in "kernel/tracing", "kernel/debug/tracing":
         folder = pmus.SYSFS / mount / "events"
@@ -48,7 +48,7 @@ def _events_folder() -> Path:
 
 def names(subsystems: str = "*") -> list[str]:
     """Each tracepoint of the subsystems that match, as "subsystem:name"."""
-    folder = _events_folder()
+    folder = events_folder()
     return [
         f"{subsystem}:{name}"
         for subsystem in fnmatch.filter(pmus.list_folder(folder), subsystems)
@@ -58,10 +58,18 @@ def names(subsystems: str = "*") -> list[str]:
 
 
 def _read(tracepoint: str, file: str) -> str:
-    path = _events_folder().joinpath(*tracepoint.split(":"), file)
+    path = events_folder().joinpath(*tracepoint.split(":"), file)
     if not os.access(path, os.R_OK):
         raise UnavailableError(f"cannot use {tracepoint}: {path} is closed to us; run as root")
     return pmus.read_text(path) or ""
+
+
+def event(name: str) -> Event:
+    """Return the tracepoint "subsystem:name". Raises UnavailableError if it cannot be had."""
+    number = _read(name, "id")
+    if not number.isdecimal():
+        raise UnavailableError(f"{name} has no id", remedy="choose another tracepoint")
+    return Event(name, TRACEPOINT, int(number), pmu="tracepoint", tracepoint=name)
 
 
 def find(pattern: str) -> list[Event]:
@@ -69,10 +77,7 @@ def find(pattern: str) -> list[Event]:
     subsystem = pattern.partition(":")[0]
     near = names(subsystem)
     if found := fnmatch.filter(near, pattern):
-        return [
-            Event(name, TRACEPOINT, int(_read(name, "id")), pmu="tracepoint", tracepoint=name)
-            for name in found
-        ]
+        return list(map(event, found))
     if subsystem == "amdgpu" and not near:
         raise unknown("tracepoint", pattern, (), "the amdgpu driver is not loaded")
     raise unknown("tracepoint", pattern, near or names())
