@@ -16,7 +16,7 @@ import attrs
 from tracer.analysis.symbols import worker
 from tracer.errors import missing_extra
 from tracer.host.binaries import check_binary
-from tracer.records import Mapping, TaskName
+from tracer.records import Mapping, StallCause, TaskName
 from tracer.records.batch import Batch
 from tracer.records.header import NO_HEADER, Header
 from tracer.text import printable
@@ -128,6 +128,28 @@ class Symbols:
             mapping = self._holder(pid, ip - 1, time_ns) if 0 < ip < _KERNEL else None
             if mapping and not is_plumbing(mapping.path):
                 return ip, self._locate_mapped(mapping, ip - 1)
+        return None
+
+    def culprit_site(self, cause: StallCause) -> tuple[int, Location] | None:
+        """Return the address and the place in a culprit's own code that led to a stall.
+
+        That is its line of Python, or else its innermost frame outside libc and ROCm. It needs
+        no other record. For some causes, such as reclaim, that code is only a bystander.
+        """
+        columns = cause.user_stack, cause.user_files, cause.user_offsets, cause.user_build_ids
+        frames = zip(*columns, strict=False)
+        for depth, (ip, path, offset_bytes, build_id) in enumerate(frames):
+            if not path.startswith("/") or is_plumbing(path):
+                continue
+            if cause.python_file and re.match("(lib)?python", os.path.basename(path)):
+                return ip, Location(
+                    path=path,
+                    function=cause.python_function,
+                    file=cause.python_file,
+                    line=cause.python_line,
+                )
+            call_offset = offset_bytes - 1 if depth else offset_bytes  # before a return address
+            return ip, self.locate_in_file(path, call_offset, build_id or None, cause.time_ns)
         return None
 
     def locate_in_file(
