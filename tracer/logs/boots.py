@@ -68,7 +68,7 @@ class Boot:
             settings={
                 "file": name,
                 "format": RUNTIME_STDERR if is_stderr else KERNEL_LOG,
-                "kfd": {"kinds": [], "coverage": "device"},
+                "kfd": None,
                 "context": {"kernel_log": not is_stderr},
             },
         )

@@ -177,6 +177,15 @@ class Incident:
         return f"{self.name} ({self.pid})" if self.name else f"pid {self.pid}"
 
     @property
+    def outcome(self) -> str:
+        """How a reset ended, as the end of a sentence. It is empty where we could not be told."""
+        if self.recovered:
+            return ", and recovered"
+        if "failed" in self.facts:
+            return ", and did not recover"
+        return "" if self.recovered is None else ", and no recovery was seen"
+
+    @property
     def description(self) -> str:
         """What happened, as a sentence without a time or a full stop. It holds outside text."""
         text = _DESCRIPTIONS[self.id](self)
@@ -236,12 +245,8 @@ def _gpu_reset(incident: Incident) -> str:
     gpu = _capital(incident.gpu)
     if incident.cause == "GPU Hang":  # all that the runtime is told
         return f"{gpu} hung, and the driver reset it"
-    text = f"{gpu} was reset" + (f" ({incident.cause})" if incident.cause else "")
-    if incident.recovered:
-        return f"{text}, and recovered"
-    if "failed" in incident.facts:
-        return f"{text}, and did not recover"
-    return text if incident.recovered is None else f"{text}, and no recovery was seen"
+    cause = f" ({incident.cause})" if incident.cause else ""
+    return f"{gpu} was reset{cause}{incident.outcome}"
 
 
 def _ring_timeout(incident: Incident) -> str:

@@ -75,8 +75,8 @@ _FAULTS = (
     Pattern(
         "vm-fault",
         Role.OCCURS,
-        r"\[(?P<hub>(?:gfx|mm)hub\d*)\] (?:no-retry |retry |VMC )?page fault"
-        r"(?: \(src_id:\d+ ring:\d+ vm_?id:(?P<vmid>\d{1,3})(?: pas_?id:(?P<pasid>\d{1,10}))?"
+        r"\[(?P<hub>(?:gfx|mm)hub\d*)\] (?:no-retry |retry |VMC )?page fault \("
+        r"(?:src_id:\d+ ring:\d+ vm_?id:(?P<vmid>\d{1,3})(?: pas_?id:(?P<pasid>\d{1,10}))?"
         rf"(?:, for process {_TASK})?)?",
     ),
     Pattern("vm-fault", Role.OCCURS, rf"GPU fault detected: \d+ {_HEX}(?: for process {_TASK})?"),

@@ -1,115 +1,212 @@
-"""A reset, a VM fault or throttling is a finding by itself. This adds what came before it."""
+"""Faults, hangs and resets as findings, told in order.
 
-from collections.abc import Iterator
+An incident follows from an earlier one on the same GPU if it can be its consequence and comes soon
+after it: a fault may hang the scheduler, and a hang leads to a reset. The first failure's finding
+tells what followed, and comes first. A host's incidents with the same advice share one finding.
+"""
 
-from tracer import records
+from collections.abc import Iterator, Sequence
+
 from tracer.analysis import wording
-from tracer.analysis.report.results import Finding, HostReport
-from tracer.analysis.totals.incidents import BEFORE_NS, Incident, Incidents
-from tracer.records.header import Header
-from tracer.text import format_duration, plural
+from tracer.analysis.findings import incident_evidence
+from tracer.analysis.findings.facts import Facts
+from tracer.analysis.findings.incident_advice import Advice, Situation, advise
+from tracer.analysis.findings.incident_evidence import Case
+from tracer.analysis.processes import Machine
+from tracer.analysis.report.results import Finding
+from tracer.analysis.totals.incident_fold import HostIncidents, HostStory
+from tracer.logs.incident import Incident
+from tracer.logs.incident_list import is_same_gpu
+from tracer.text import MINUTE_NS, format_duration, plural
 
-MAX_LOG_LINES = 20
-_CAUSES = {
-    "hang": "Work on the GPU stopped making progress. Look for a kernel that never finishes "
-    "(record with --runtime), or for an earlier VM fault.",
-    "RAS": "The hardware reported an error. Read its counts with amd-smi metric --ecc, and take "
-    "the GPU out of service if they rise.",
-    "user trigger": "Somebody asked for this reset, as with amd-smi reset.",
+MAX_NAMED = 8
+
+# A ring's time limit may be a minute, and `dmesg -H` gives only the minute.
+_CONSEQUENCE_NS = 2 * MINUTE_NS + MINUTE_NS // 2
+_MAX_LOOK_BACK = 64
+# What each kind of incident can follow from.
+_CAUSED_BY = {
+    "scheduler-hang": ("vm-fault", "hardware-error", "smu-hang"),
+    "ring-timeout": ("vm-fault", "hardware-error", "smu-hang", "scheduler-hang"),
+    "smu-hang": ("hardware-error",),
+    "gpu-reset": ("vm-fault", "hardware-error", "smu-hang", "scheduler-hang", "ring-timeout"),
+    "hung-task": ("hardware-error", "smu-hang", "scheduler-hang", "ring-timeout", "gpu-reset"),
+}
+_ORIGINS = {
+    "vm-fault": "the forbidden memory access",
+    "hardware-error": "the hardware error",
+    "smu-hang": "the power firmware stopped answering",
+    "scheduler-hang": "the scheduler stopped answering",
+    "ring-timeout": "the timeout",
+    "gpu-reset": "the reset",
+}
+_CONSEQUENCES = {
+    "scheduler-hang": "its scheduler stopped answering",
+    "ring-timeout": "work on it timed out",
+    "smu-hang": "its power firmware stopped answering",
+    "hung-task": "a process got stuck in the driver",
 }
 
 
-def diagnose(
-    incidents: Incidents,
-    host: HostReport,
-    header: Header,
-    stalls_before: dict[type, int],
-    *,
-    with_host: bool,
-) -> Iterator[Finding]:
-    for kind, incident in incidents.last.items():
-        event, count = incident.event, incidents.count(kind)
-        gpus = [str(gpu_id) for gpu_id in incident.gpus if gpu_id is not None]
-        where = "a GPU" if not gpus else f"GPU {gpus[0]}" if len(gpus) == 1 else f"{len(gpus)} GPUs"
-        where += f" on {host.host}" if with_host and host.host else ""
-        times = "" if count == 1 else f" {count:,} times"
-        if isinstance(event, records.Throttle):
-            id_, title = "throttled", f"{where} slowed down{times} to stay within its limits"
-            fact, advice = _throttled(list(incidents.throttle_reasons))
-        elif isinstance(event, records.VmFault):
-            id_, title = "vm-fault", f"{where} made a forbidden memory access{times}"
-            fact = f"The driver names thread {event.tid} ({event.name}), which attached to the GPU."
-            advice = (
-                "A kernel likely ran past a buffer, or used one that was freed. To find which, "
-                "record with --runtime, or run with AMD_SERIALIZE_KERNEL=3."
-            )
-        else:
-            id_, title = "gpu-reset", f"{where} {'were' if len(gpus) > 1 else 'was'} reset{times}"
-            title += f": {event.cause}" if event.cause else ""
-            fact = "It recovered." if incident.recovered else "No recovery was seen."
-            known = (text for word, text in _CAUSES.items() if word in (event.cause or ""))
-            advice = next(known, "Look in the kernel log (dmesg) for the cause.")
-            advice += " Jobs that were on the GPU have to be restarted."
-        before = _before(incident, incidents, stalls_before[kind])
-        log = sorted(incident.log, key=lambda line: abs((line.time_ns or 0) - (event.time_ns or 0)))
-        log = sorted(log[:MAX_LOG_LINES], key=lambda line: line.time_ns or 0)
-        yield Finding(
-            id=id_,
-            title=wording.sentence(title),
-            evidence=f"{_when(event.time_ns, count, host, header)}{fact}{before}",
-            advice=advice,
-            kernel_log=tuple(line.text for line in log),
-        )
+def find(facts: Facts) -> Iterator[Finding]:
+    """Yield the findings about incidents: those that stop a job first, and in time order."""
+    groups: dict[tuple[str | None, str, Advice], list[Case]] = {}
+    for machine, story in facts.fold(HostIncidents).stories.items():
+        for case in _cases(facts, machine, story):
+            advice = advise(Situation(case.incident, case.origin, case.context))
+            groups.setdefault((case.host.host, case.incident.id, advice), []).append(case)
+    ordered = sorted(groups.items(), key=lambda group: not group[1][0].incident.is_fatal)
+    for (_, _, advice), cases in ordered:
+        yield _finding(cases, advice)
 
 
-def _when(time_ns: int | None, count: int, host: HostReport, header: Header) -> str:
-    if time_ns is None or host.start_ns is None:
-        return ""
-    wall = wording.wall_time(header.unix_ns(time_ns))
-    offset = format_duration(max(time_ns - host.start_ns, 0))
-    return f"{'At' if count == 1 else 'The last was at'} {offset}{f' ({wall})' if wall else ''}. "
+def _cases(facts: Facts, machine: Machine, story: HostStory) -> list[Case]:
+    cases: list[Case] = []
+    for incident in story.chosen:
+        if story.has_recording and _is_beside_the_point(incident, machine):
+            continue
+        case = Case(facts, machine, story, incident)
+        for earlier in reversed(cases[-_MAX_LOOK_BACK:]):
+            if _follows(incident, earlier):
+                case.first = earlier.first or earlier
+                case.first.consequences.append(incident)
+                break
+        cases.append(case)
+    return cases
 
 
-def _before(incident: Incident, incidents: Incidents, stalls: int) -> str:
-    if (time_ns := incident.event.time_ns) is None:
-        return ""
-    counts = {
-        "stall": stalls,
-        "page fault": incident.faults_before,
-        "migration": incident.migrations_before,
-    }
-    seen = [plural(count, noun) for noun, count in counts.items() if count]
-    nouns = {
-        records.VmFault: "a VM fault",
-        records.Throttle: "throttling",
-        records.ResetStart: "a reset",
-    }
-    for kind, noun in nouns.items():
-        other = incidents.last.get(kind)
-        if (
-            other
-            and other is not incident
-            and 0 <= time_ns - (other.event.time_ns or 0) <= BEFORE_NS
-        ):
-            seen.append(noun)
-    text = (
-        f" In the {format_duration(BEFORE_NS)} before: {wording.listing(seen) or 'no other event'}."
+def _is_beside_the_point(incident: Incident, machine: Machine) -> bool:
+    """Whether an incident, though listed, says nothing about the recorded jobs."""
+    if incident.id == "oom-kill":
+        return incident.pid not in machine.lives
+    return incident.id == "hardware-error" and not incident.is_fatal
+
+
+def _follows(incident: Incident, earlier: Case) -> bool:
+    cause = earlier.incident
+    if cause.id not in _CAUSED_BY.get(incident.id, ()) or not cause.is_fatal:
+        return False
+    if incident.cause == "user trigger" or not is_same_gpu(incident, cause):
+        return False
+    story = (earlier.first or earlier).consequences
+    if any(each.id == "gpu-reset" and each.recovered for each in (cause, *story)):
+        return False  # that story has ended
+    if incident.time_ns is None or cause.end_ns is None:
+        return incident.time_ns == cause.end_ns
+    return incident.time_ns - cause.end_ns <= _CONSEQUENCE_NS
+
+
+def _finding(cases: Sequence[Case], advice: Advice) -> Finding:
+    first = cases[0]
+    sentences = [
+        incident_evidence.when(first, is_one_of_several=len(cases) > 1),
+        *incident_evidence.about(first),
+        advice.meaning,
+        _sequel(first),
+        *incident_evidence.before(first),
+        _others(cases),
+    ]
+    hosts_and_pids = dict.fromkeys(
+        (case.host.host, case.incident.pid) for case in cases if case.incident.pid is not None
     )
-    if incident.kernel:
-        text += f" Kernel {wording.shorten(incident.kernel, 80)} had begun, and never finished."
-    return text
-
-
-def _throttled(reasons: list[str]) -> tuple[str, str]:
-    words = [reason.upper() for reason in reasons]
-    hot = [word for word in words if word.startswith(("TEMP_", "VRHOT", "PROCHOT"))]
-    advice = ["It is too hot: check its cooling, and the air that reaches it."] if hot else []
-    if len(hot) < len(words):
-        advice.append(
-            "It met a power or current limit: compare its cap with amd-smi static --limit."
-        )
-    fact = f"Reasons: {', '.join(reasons[:12])}." if reasons else "The driver gave no reason."
-    return (
-        f"{fact} The driver reports at most about one a minute.",
-        " ".join(advice) or "Watch its temperature and power with amd-smi monitor.",
+    remedy = advice.remedy.replace("{gpus}", _named([case.incident.gpu for case in cases]))
+    is_reset = first.incident.id == "gpu-reset"
+    down = [case.incident.gpu for case in cases if is_reset and case.incident.recovered is False]
+    if down:
+        remedy += f" If amd-smi list no longer shows {_named(down)}, power the machine off and on."
+    return Finding(
+        id=first.incident.id,
+        title=_title(cases),
+        evidence=" ".join(filter(None, sentences)),
+        advice=remedy,
+        processes=tuple({"host": host, "pid": pid} for host, pid in hosts_and_pids),
+        kernel_log=_lines(first),
     )
+
+
+def _lines(case: Case) -> tuple[str, ...]:
+    """Return an incident's own lines or, where they explain nothing, those that came near it."""
+    incident = case.incident
+    is_unexplained = incident.id == "gpu-reset" and not (case.origin or incident.cause)
+    if case.context.lines and (is_unexplained or not incident.lines):
+        return tuple(line.text for line in case.context.lines)
+    return tuple(incident.lines)
+
+
+def _title(cases: Sequence[Case]) -> str:
+    first = cases[0]
+    title = first.incident.description
+    gpus = dict.fromkeys(case.incident.gpu for case in cases)
+    if len(cases) > 1 and first.incident.id == "gpu-reset":
+        title = _resets_title([case.incident for case in cases], len(gpus))
+    elif len(cases) > 1:
+        where = f" on {len(gpus):,} GPUs" if len(gpus) > 1 else ""
+        title += f" (the first of {len(cases):,} such incidents{where})"
+    reset = next((each for each in first.consequences if each.id == "gpu-reset"), None)
+    if reset and len(cases) == 1:
+        title += f"; then {_reset_words(reset)}"
+    if first.facts.several_hosts and first.host.host:
+        return f"{first.host.host}: {title}"
+    return title
+
+
+def _resets_title(resets: Sequence[Incident], gpus: int) -> str:
+    if gpus == 1:
+        title = f"{wording.sentence(resets[0].gpu)} was reset {len(resets):,} times"
+    else:
+        times = "" if gpus == len(resets) else f" {len(resets):,} times in all"
+        title = f"{gpus:,} GPUs were reset{times}"
+    causes = {reset.cause for reset in resets}
+    if len(causes) == 1 and None not in causes:
+        title += f" ({resets[0].cause})"
+    failed = [reset.gpu for reset in resets if reset.recovered is False]
+    if failed and len(failed) < len(resets):
+        return f"{title}, and no recovery was seen of {_named(failed)}"
+    return title + resets[0].outcome
+
+
+def _reset_words(reset: Incident) -> str:
+    if reset.cause == "GPU Hang":
+        return "the GPU hung, and was reset"
+    return f"the GPU was reset{reset.outcome}"
+
+
+def _sequel(case: Case) -> str | None:
+    """Tell what followed from a first failure, or what a later one followed from."""
+    incident = case.incident
+    if case.origin is not None:
+        gap = _gap(case.origin, incident)
+        return f"It came {gap or 'just'} after {_ORIGINS[case.origin.id]}."
+    if not case.consequences:
+        return None
+    steps = dict.fromkeys(
+        _reset_words(each) if each.id == "gpu-reset" else _CONSEQUENCES[each.id]
+        for each in case.consequences
+    )
+    gap = _gap(incident, case.consequences[0])
+    told = "; then ".join(steps)
+    if not any(each.id == "gpu-reset" or each.recovered for each in case.consequences):
+        told += ". Nothing shows that the GPU came back"
+    return f"{gap} later, {told}." if gap else f"Then {told}."
+
+
+def _gap(earlier: Incident, later: Incident) -> str | None:
+    if earlier.time_ns is None or later.time_ns is None or later.time_ns <= earlier.time_ns:
+        return None
+    return format_duration(later.time_ns - earlier.time_ns)
+
+
+def _others(cases: Sequence[Case]) -> str | None:
+    if len(cases) == 1:
+        return None
+    others = [incident_evidence.brief(case) for case in cases[1 : MAX_NAMED + 1]]
+    if len(cases) > MAX_NAMED + 1:
+        others.append(f"and {plural(len(cases) - MAX_NAMED - 1, 'more', 'more')}")
+    return f"The {'other' if len(cases) == 2 else 'others'}: {'; '.join(others)}."
+
+
+def _named(names: Sequence[str]) -> str:
+    distinct = list(dict.fromkeys(names))
+    if len(distinct) > MAX_NAMED:
+        distinct[MAX_NAMED:] = [f"{len(distinct) - MAX_NAMED:,} more"]
+    return wording.listing(distinct)

@@ -1,89 +1,271 @@
-"""Each host's resets, VM faults and throttling, as a fold and a rule."""
+"""Each host's faults, hangs and resets, and its versions, as a fold.
 
-from collections import Counter
+`tracer.logs.incidents` does the reading, as it does for the live views. This adds what only a
+report has: the surroundings of each incident, and the choice of processes.
+"""
+
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-import numpy as np
-
-from tracer import records
-from tracer.analysis.findings import incident_rules
+from tracer.analysis import wording
 from tracer.analysis.processes import Machine
-from tracer.analysis.report.results import Finding
-from tracer.analysis.totals import incidents
-from tracer.analysis.totals.fold import Chunk, Fields, Fold, Handlers
-from tracer.analysis.totals.tables import HUGE, Recent
+from tracer.analysis.report import results
+from tracer.analysis.report.results import Finding, Versions
+from tracer.analysis.totals.fold import Fields, Fold
+from tracer.analysis.totals.incident_context import Context, Contexts
 from tracer.analysis.totals.traces import HeldTrace
+from tracer.logs import versions
+from tracer.logs.boots import KERNEL_LOG, RUNTIME_STDERR
+from tracer.logs.faults import COPY_ENGINE
+from tracer.logs.incidents import Incident, Incidents
+from tracer.records.batch import Batch
 from tracer.records.coverage import DEVICE_FIGURES
+from tracer.records.header import Header
+from tracer.text import plural
 
 if TYPE_CHECKING:
     from tracer.analysis.findings.facts import Facts
     from tracer.analysis.totals.state import State
 
+_FIGURE_IDS = {"resets": "gpu-reset", "vm_faults": "vm-fault", "throttles": "throttled"}
+_ALWAYS_LOGGED = ("resets", "vm_faults")  # so a kernel log without one shows that there was none
+
+
+def is_crash_log(header: Header) -> bool:
+    """Whether a trace was read from a saved kernel log or from a job's stderr."""
+    return header.settings.get("format") in (KERNEL_LOG, RUNTIME_STDERR)
+
+
+def has_kernel_log(header: Header) -> bool:
+    """Whether a trace holds the kernel log's lines, so that having none means something."""
+    context = header.settings.get("context")
+    return isinstance(context, dict) and bool(context.get("kernel_log"))
+
+
+class HostStory:
+    """What happened on one boot of one host. `chosen` has the incidents that the report lists."""
+
+    def __init__(self) -> None:
+        self.incidents = Incidents()
+        self.contexts = Contexts()
+        self.headers: list[Header] = []
+        self.chosen: list[Incident] = []
+        self.is_narrowed_by_pid = False
+
+    def choose(self) -> None:
+        """Leave out the incidents of processes that `--pid` or `--job` did not choose."""
+        choices = [header.settings.get("chosen_pids") for header in self.headers]
+        lists = [choice for choice in choices if isinstance(choice, list | tuple)]
+        pids = {pid for choice in lists for pid in choice if isinstance(pid, int)}
+        self.is_narrowed_by_pid = bool(lists)
+        self.chosen = [
+            incident
+            for incident in self.incidents.all()
+            if not lists or incident.pid is None or {incident.pid, incident.tid} & pids
+        ]
+
+    def count(self, id_: str) -> int:
+        """Return how often something occurred among the chosen processes."""
+        if self.is_narrowed_by_pid:
+            return sum(incident.count for incident in self.chosen if incident.id == id_)
+        return self.incidents.count(id_)
+
+    def unix_ns(self, time_ns: int | None) -> int | None:
+        """Return the wall-clock time, by the trace that began last before it."""
+        dated = [header for header in self.headers if header.unix_ns(0) is not None]
+        if time_ns is None or not dated:
+            return None
+        begun = [header for header in dated if (header.start_ns or 0) <= time_ns]
+        return max(begun or dated[:1], key=lambda header: header.start_ns or 0).unix_ns(time_ns)
+
+    @property
+    def has_recording(self) -> bool:
+        """Whether some input is more than a crash log."""
+        return not all(map(is_crash_log, self.headers))
+
+
+def suspect(incident: Incident, context: Context) -> str | None:
+    """Return whose fault an incident likely is, given what a recording shows before it."""
+    if incident.suspect or context.unmaps is None:
+        return incident.suspect
+    if context.unmaps.last.trigger == "unmap_from_cpu":
+        return "job"  # it freed the memory itself
+    return "driver" if incident.fault.unit == COPY_ENGINE else None
+
 
 class HostIncidents(Fold):
-    """The fold of what concerns a whole GPU."""
+    """The fold of faults, hangs and resets. `stories` has each host's."""
 
     def __init__(self, state: "State") -> None:
         super().__init__(state)
-        self._events: list[incidents.Event] = []
-        self._log: list[records.KernelLog] = []
+        self.stories: dict[Machine, HostStory] = {}
 
-    def handlers(self) -> Handlers:
-        return {
-            **dict.fromkeys(incidents.KINDS, self._add_events),
-            records.KernelLog: lambda chunk: self._log.extend(chunk.table.records()),
-        }
+    def add_batch(self, batch: Batch, trace: HeldTrace) -> None:
+        story = self.stories.get(trace.machine)
+        if story is None:
+            story = self.stories[trace.machine] = HostStory()
+        story.contexts.add(batch, story.incidents.add(batch))
 
-    def after_chunks(self, trace: HeldTrace) -> None:
-        activity, machine = self.state.activity, trace.machine
-        for incident in self.state.hosts[machine].incidents.add(self._events, self._log):
-            time_ns = incident.event.time_ns
-            if time_ns is not None:
-                incident.faults_before = self._before(activity.faults, machine, time_ns)
-                incident.migrations_before = self._before(activity.moves, machine, time_ns)
-        self._events, self._log = [], []
+    def prepare(self, facts: "Facts") -> None:
+        for machine, host in self.state.hosts.items():
+            story = self.stories.setdefault(machine, HostStory())
+            story.headers = [trace.header for trace in host.traces]
+            story.choose()
+            for incident in story.chosen:
+                holders = machine.lives.get(incident.pid or 0, [])
+                if incident.name is None and len(holders) == 1:
+                    incident.name = holders[0].name
+
+    def lines(self, machine: Machine, id_: str) -> tuple[str, ...]:
+        """Return the kernel log's lines about one kind of incident on a host."""
+        chosen = self.stories[machine].chosen
+        return tuple(line for each in chosen if each.id == id_ for line in each.lines)
 
     def host_fields(self, machine: Machine, facts: "Facts") -> Fields:
-        host = self.state.hosts[machine]
-        fields = {}
+        host, story = self.state.hosts[machine], self.stories[machine]
+        fields: dict[str, object] = {
+            "versions": _versions(story, host.settings),
+            "settings": {
+                name: value
+                for name, value in host.settings.items()
+                if not name.startswith(versions.VERSION_PREFIXES)
+            },
+        }
         for name, kind in DEVICE_FIGURES.items():
-            count = host.incidents.count(kind)
+            count = story.count(_FIGURE_IDS[name])
             is_measured = any(trace.coverage.measures(kind) for trace in host.traces)
-            fields[name] = count if count or is_measured else None
+            is_logged = name in _ALWAYS_LOGGED and any(map(has_kernel_log, story.headers))
+            fields[name] = count if count or is_measured or is_logged else None
         return fields
 
-    def _add_events(self, chunk: Chunk) -> None:
-        self._events += chunk.table.records()
+    def report_fields(self, facts: "Facts") -> Fields:
+        listed = [
+            _result(incident, story, facts.hosts[machine].host)
+            for machine, story in self.stories.items()
+            for incident in story.chosen
+        ]
+        if all(incident.unix_ns is not None for incident in listed):
+            listed.sort(key=lambda incident: incident.unix_ns or 0)
+        return {"incidents": tuple(listed)}
 
-    def _before(self, recent: Recent, machine: Machine, time_ns: int) -> int:
-        """Return how many of a machine's recent spans began in the seconds before an incident."""
-        count = 0
-        for lives, starts, *_ in recent.parts:
-            near = (starts <= time_ns) & (starts >= max(time_ns, 0) - incidents.BEFORE_NS)
-            for life, spans in zip(*np.unique(lives[near], return_counts=True), strict=True):
-                if self.state.processes.lives[life].machine is machine:
-                    count += int(spans)
-        return count
+    def notes(self, facts: "Facts") -> Iterator[Finding]:
+        stories = self.stories.values()
+        forgotten = sum(story.incidents.forgotten for story in stories)
+        if forgotten:
+            yield wording.limit_note(f"The oldest {plural(forgotten, 'incident')} are not listed")
+        yield from _unexplained_note(list(stories))
+        if any(map(_has_undated_incident, stories)):
+            yield wording.note(
+                "log-clock",
+                "The log gives no full date, so its times are shown as it wrote them",
+                "Its year, its time zone or its clock is missing, and we do not guess them.",
+                "For exact dates, save it with journalctl -k -o short-iso-precise.",
+            )
+        if any(header.settings.get("assumed_zone") for s in stories for header in s.headers):
+            yield wording.note(
+                "log-clock",
+                "The log gives no time zone, so its dates were taken to be in this machine's",
+                "They come from the time that its writer put before the first event.",
+                "Set TZ to the zone of the machine that wrote it.",
+            )
+
+    def quiet_summary(self, facts: "Facts") -> str | None:
+        stories = self.stories.values()
+        complaints = sum(story.incidents.unexplained.count for story in stories)
+        if not stories or any(story.has_recording for story in stories):
+            return None
+        if complaints:
+            return (
+                "The kernel log shows no GPU fault, hang or reset that we know, but has "
+                f"{plural(complaints, 'other complaint')} from the driver."
+            )
+        if any(story.chosen for story in stories):
+            return None
+        if any(trace.selected for trace in self.state.traces.values()):
+            return "Nothing that was selected has a GPU fault, hang or reset."
+        lines = sum(story.incidents.driver_lines for story in stories)
+        if lines:
+            return (
+                "Nothing is wrong in this kernel log: no GPU fault, hang or reset in "
+                f"{plural(lines, 'line')} from the amdgpu driver."
+            )
+        return (
+            "Nothing is wrong in this kernel log, but it has no line from the amdgpu driver: "
+            "check that it is from the right machine and boot (journalctl -k -b -1 is the last)."
+        )
+
+
+def _has_undated_incident(story: HostStory) -> bool:
+    is_undated = bool(story.chosen) and story.unix_ns(0) is None
+    return is_undated and any(
+        header.settings.get("format") == KERNEL_LOG for header in story.headers
+    )
+
+
+def _unexplained_note(stories: list[HostStory]) -> Iterator[Finding]:
+    """After a failure the driver complains of much, so only a quiet host's complaints count."""
+    quiet = [s.incidents.unexplained for s in stories if not any(i.is_fatal for i in s.chosen)]
+    count = sum(unexplained.count for unexplained in quiet)
+    if count:
+        lines = tuple(dict.fromkeys(line for each in quiet for line in each.lines))[:10]
+        yield Finding(
+            id="unexplained-log-lines",
+            title=f"The driver logged {plural(count, 'complaint')} that we have no pattern for",
+            evidence=f"The first: {wording.shorten(lines[0], 200)}",
+            advice="Many are harmless. If the job failed at that time, quote them in a bug report.",
+            kernel_log=lines,
+        )
+
+
+def _result(incident: Incident, story: HostStory, host: str | None) -> results.Incident:
+    return results.Incident(
+        id=incident.id,
+        host=host,
+        time_ns=incident.time_ns,
+        unix_ns=story.unix_ns(incident.time_ns),
+        description=incident.description,
+        pci_address=incident.pci_address,
+        pid=incident.pid,
+        name=incident.name,
+        count=incident.count,
+        suspect=suspect(incident, story.contexts.of(incident)),
+        recovered=incident.recovered,
+        address=incident.address,
+        access=incident.access,
+        client=incident.client,
+        lines=tuple(incident.lines),
+        stamp=incident.stamp,
+        end_ns=incident.end_ns,
+        gpu_ids=incident.gpu_ids,
+    )
+
+
+def _versions(story: HostStory, settings: dict[str, str]) -> Versions:
+    boot = story.incidents.boot
+    known = boot.versions | settings
+    kernels = (header.kernel for header in reversed(story.headers))
+    tracers = (header.tracer_version for header in reversed(story.headers))
+    driver = known.get(versions.PACKAGE)
+    if driver is None and any(name in settings for name in versions.PARAMETERS):
+        driver = "the kernel's own"
+    elif driver is None and versions.DRM in known:
+        driver = f"DRM {known[versions.DRM]}"
+    return Versions(
+        kernel=next(filter(None, kernels), known.get(versions.KERNEL)),
+        driver=driver,
+        firmware={
+            name.removeprefix(versions.FIRMWARE): value
+            for name, value in known.items()
+            if name.startswith(versions.FIRMWARE)
+        },
+        runtime=known.get(versions.RUNTIME),
+        tracer=next(filter(None, tracers), None),
+        parameters=boot.parameters | versions.changed_parameters(settings),
+    )
 
 
 def find(facts: "Facts") -> Iterator[Finding]:
-    """Yield a finding for each kind of incident on each host."""
-    state = facts.state
-    stalls_before: dict[Machine, Counter[type]] = {machine: Counter() for machine in state.hosts}
-    for case in facts.processes:
-        for kind, incident in state.hosts[case.life.machine].incidents.last.items():
-            time_ns, episodes = max(incident.event.time_ns or 0, 0), case.episodes
-            near = (episodes.starts < time_ns) & (episodes.ends > time_ns - incidents.BEFORE_NS)
-            stalls_before[case.life.machine][kind] += int(near.sum())
-    for machine, host in state.hosts.items():
-        since_ns, kernel = state.activity.unfinished.get(machine.index, (HUGE, None))
-        for incident in host.incidents.last.values():
-            incident.kernel = kernel if since_ns <= (incident.event.time_ns or 0) else None
-        yield from incident_rules.diagnose(
-            host.incidents,
-            facts.hosts[machine],
-            machine.header,
-            stalls_before[machine],
-            with_host=facts.several_hosts,
-        )
+    """Yield the findings about incidents."""
+    from tracer.analysis.findings import incident_rules
+
+    return incident_rules.find(facts)
