@@ -1,326 +1,424 @@
-"""Running totals for each process and GPU, for a display or a metric. It imports no numpy."""
+"""Running totals for each process, GPU and host, for a display or a metric. It imports no numpy.
 
-from bisect import bisect_left, bisect_right
+They agree with the report, because they follow the same rules: `Processes` for who a pid is,
+`Overlaps` for traces that ran at once, `Coverage` for what was measured, `stall_counting` for what
+is a stall, and `Incidents` for faults and resets.
+
+Unlike the report they know of a stall while it lasts. An eviction is kept from when it comes until
+a `Stall` accounts for it, and a snapshot counts the time since then as stalled.
+"""
+
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
-import attrs
-
 from tracer import records
-from tracer.analysis.processes import LIFECYCLE, NO_TIME, Life, Machine, Processes, machine_key
+from tracer.analysis import stall_counting
+from tracer.analysis.live_tallies import (
+    Charge,
+    Eviction,
+    HostTally,
+    ProcessTally,
+    Tally,
+    driver_total,
+)
+from tracer.analysis.processes import Life, Machine, Processes
+from tracer.analysis.snapshots import (
+    CauseShare,
+    Count,
+    LiveGpu,
+    LiveHost,
+    LiveProcess,
+    Snapshot,
+    Totals,
+)
+from tracer.analysis.stall_history import Counted, StallReader, latest_time
 from tracer.records.batch import Batch
-from tracer.records.header import Header
+from tracer.records.coverage import DEVICE_FIGURES, PROCESS_FIGURES, Coverage
+from tracer.records.header import Header, trace_key
+from tracer.records.overlap import Overlaps
 from tracer.records.table import Table
 
-MAX_GPUS = 1024  # of one host
-# Finished stalls are remembered so that another GPU's report of the same time counts once.
-_REMEMBERED = 128
-_MAX_NESTING = 1024
-_INCIDENTS = records.ResetStart, records.VmFault, records.Throttle
+__all__ = ["Count", "Live", "LiveGpu", "LiveHost", "LiveProcess", "Snapshot", "Totals"]
 
+MAX_INCIDENTS_SHOWN = 100  # of one host
+MAX_RUNNING = 16384  # traces of one host
+_REMEMBERED_ON_ONE_GPU = 16  # stalls of a process, which only another trace can report again
+_INCIDENT_IDS = {"resets": "gpu-reset", "vm_faults": "vm-fault", "throttles": "throttled"}
+# `Incidents` sees to it by itself that what concerns a whole GPU counts once.
+_COUNTED_ONCE = (
+    records.FaultStart,
+    records.MigrateStart,
+    records.QueueEvict,
+    records.QueueRestore,
+    records.Stall,
+    records.StallCause,
+)
 
-@attrs.frozen(kw_only=True)
-class Totals:
-    """Since the trace began. `stalls` and `stalled_ns` include a stall that is still going on.
-
-    If the queues are stopped now, `stopped_ns` is for how long, and `triggers` is why.
-    """
-
-    stalls: int
-    stalled_ns: int
-    stopped_since_ns: int | None
-    stopped_ns: int | None
-    triggers: tuple[str, ...]
-    faults: int
-    migrations: int
-    bytes_to_gpu: int
-    bytes_to_host: int
-
-
-@attrs.frozen(kw_only=True)
-class LiveProcess:
-    """`key` is the same in every snapshot, and differs between the holders of a reused pid."""
-
-    key: int
-    header: Header
-    now_ns: int | None
-    pid: int
-    name: str | None
-    description: records.Process | None
-    exit_ns: int | None
-    totals: Totals
-    gpus: dict[int, Totals]
-    counters: dict[int, records.ProcessCounters]
-
-
-@attrs.frozen(kw_only=True)
-class LiveGpu:
-    """It counts as stalled while any process's queues on it are stopped."""
-
-    header: Header
-    now_ns: int | None
-    gpu_id: int
-    totals: Totals
-    resets: int
-    vm_faults: int
-    throttles: int
-
-
-@attrs.frozen(kw_only=True)
-class Snapshot:
-    """`losses` counts the reports of loss: after one, the totals are lower bounds."""
-
-    processes: list[LiveProcess]
-    gpus: list[LiveGpu]
-    losses: int
-    forgotten_processes: int
-
-
-class _Tally:
-    __slots__ = (
-        "ends",
-        "faults",
-        "migrations",
-        "remembered",
-        "stalled_ns",
-        "stalls",
-        "starts",
-        "to",
-    )
-
-    def __init__(self, remembered: int = _REMEMBERED) -> None:
-        self.remembered = remembered
-        self.stalls = self.stalled_ns = self.faults = self.migrations = 0
-        self.to = [0, 0]  # bytes to the host, and to a GPU
-        self.starts: list[int] = []
-        self.ends: list[int] = []
-
-    def _union(self, start: int, end: int) -> tuple[slice, int, int, int]:
-        """The stalls that a new one overlaps, the one that they all make, and the time added."""
-        first = min(bisect_right(self.ends, start), bisect_left(self.starts, start))
-        met = slice(first, max(bisect_left(self.starts, end), bisect_right(self.starts, start)))
-        starts, ends = self.starts[met], self.ends[met]
-        start, end = min([start, *starts]), max([end, *ends])
-        return met, start, end, end - start - sum(ends) + sum(starts)
-
-    def stall(self, start: int, end: int) -> None:
-        met, start, end, added = self._union(start, end)
-        self.stalls += 1 - (met.stop - met.start)
-        self.stalled_ns += added
-        self.starts[met], self.ends[met] = [start], [end]
-        if len(self.starts) > 2 * self.remembered:
-            del self.starts[: self.remembered], self.ends[: self.remembered]
-
-    def totals(self, evictions: Sequence[records.QueueEvict], now_ns: int | None) -> Totals:
-        stalls, stalled_ns = self.stalls, self.stalled_ns
-        since = stopped_ns = None
-        if evictions:
-            start = min(eviction.time_ns for eviction in evictions)
-            now_ns = max(start, now_ns or start)
-            met, since, _, added = self._union(start, now_ns)
-            stalls, stalled_ns = stalls + 1 - (met.stop - met.start), stalled_ns + added
-            stopped_ns = now_ns - since
-        return Totals(
-            stalls=stalls,
-            stalled_ns=stalled_ns,
-            stopped_since_ns=since,
-            stopped_ns=stopped_ns,
-            triggers=tuple(dict.fromkeys(eviction.trigger for eviction in evictions)),
-            faults=self.faults,
-            migrations=self.migrations,
-            bytes_to_gpu=self.to[1],
-            bytes_to_host=self.to[0],
-        )
-
-
-class _Process:
-    def __init__(self) -> None:
-        self.tally = _Tally()
-        self.gpus: dict[int, _Tally] = {}
-        self.counters: dict[int, records.ProcessCounters] = {}
-        # The evictions that no stall has accounted for yet. Nesting is the pairer's business.
-        self.evictions: dict[int, list[records.QueueEvict]] = {}
-        self.heard = 0
-
-
-class _Host:
-    def __init__(self) -> None:
-        self.gpus: dict[int, _Tally] = {}
-        self.incidents: Counter[tuple[int, type[records.Record]]] = Counter()
-        self.latest_ns: int | None = None
-        self.ended = False
-
-    def gpu(self, gpu_id: int) -> _Tally | None:
-        if gpu_id not in self.gpus and len(self.gpus) < MAX_GPUS:
-            self.gpus[gpu_id] = _Tally()
-        return self.gpus.get(gpu_id)
+_Stopped = dict[int, list[Eviction]]  # by GPU
 
 
 class Live:
-    """Give it paired batches as they come, and take a `snapshot` whenever you like.
+    """Running totals. Give it paired batches as they come, and take a `snapshot` at any time.
 
     Past `max_processes`, those that exited and then those longest silent are forgotten; the GPUs'
     totals keep their share. The same number bounds the hosts.
+
+    `on_count` is called with a `Count` for each rise of a total, from `add` and `snapshot`.
     """
 
-    def __init__(self, *, max_processes: int = 4096) -> None:
+    def __init__(
+        self, *, max_processes: int = 4096, on_count: Callable[[Count], None] | None = None
+    ) -> None:
         if max_processes < 1:
             raise ValueError("max_processes must be at least 1")
+        self.processes = Processes()
         self._limit = max_processes
-        self._census = Processes()
-        self._hosts: dict[Machine, _Host] = {}
-        self._processes: dict[Life, _Process] = {}
-        self._batches = self._losses = self._forgotten = 0
+        self._on_count = on_count
+        self._overlaps = Overlaps()
+        self._stalls = StallReader(self.processes)
+        self._hosts: dict[Machine, HostTally] = {}  # the one last heard from is last
+        self._tallies: dict[Life, ProcessTally] = {}
+        self._batches = 0
+        self._losses = 0
+        self._forgotten = 0
 
     def add(self, batch: Batch) -> None:
-        machine, tables = self._census.machine(batch.header), batch.tables
-        host = self._hosts[machine] = self._hosts.pop(machine, _Host())  # the latest is last
+        """Take a paired batch of any trace."""
         self._batches += 1
-        for gpu in () if host.gpus else batch.header.gpus:
-            host.gpu(gpu.gpu_id)
-        times = [max(table.numbers("time_ns")[-64:]) for table in tables.values()]
-        times += batch.header.start_ns, host.latest_ns, batch.end and batch.end.time_ns
-        host.latest_ns = max((t for t in times if t not in (None, NO_TIME)), default=None)
-        host.ended = batch.end is not None
         self._losses += batch.count(records.Lost) + batch.count(records.Dropped)
-        self._census.learn(machine, batch.records(*LIFECYCLE))
-        if table := tables.get(records.FaultStart):
-            for life, (gpu_id,), count in self._grouped(machine, table, "gpu_id"):
-                for tally in self._tallies(life, gpu_id):
-                    tally.faults += count
-        if table := tables.get(records.MigrateStart):
-            columns = "src_gpu_id", "dst_gpu_id", "size_bytes"
-            for life, (source, target, size), count in self._grouped(machine, table, *columns):
-                for tally in self._tallies(life, target or source):
-                    tally.migrations += count
-                    tally.to[bool(target)] += size * count
-        for eviction in batch.records(records.QueueEvict):
-            life = self._census.holder(machine, eviction.pid, eviction.time_ns)
-            if len(self._tallies(life, eviction.gpu_id)) > 1:
-                self._processes[life].evictions.setdefault(eviction.gpu_id, []).append(eviction)
-        self._add_stalls(machine, batch.records(records.Stall), batch)
+        machine = self.processes.add(batch)
+        host = self._hear_from(machine, batch)
+        for description in batch.records(records.Process):
+            life = self.processes.holder(machine, description.pid, description.time_ns)
+            self._process(life, batch.header)
+        fresh = self._overlaps.filter(batch, kinds=_COUNTED_ONCE)
+        self._add_paging(machine, fresh)
+        self._add_causes(machine, fresh)
+        self._follow_evictions(machine, batch)
+        for counted in self._stalls.read(fresh):
+            self._add_stall(counted)
         for reading in batch.records(records.ProcessCounters):
-            life = self._census.holder(machine, reading.pid, reading.time_ns)
-            if len(self._tallies(life, reading.gpu_id)) > 1:
-                self._processes[life].counters[reading.gpu_id] = reading
-        for kind in _INCIDENTS:
-            for gpu_id in tables[kind].values("gpu_id") if kind in tables else ():
-                if gpu_id is not None and host.gpu(gpu_id):
-                    host.incidents[gpu_id, kind] += 1
-        self._trim()
+            life = self.processes.holder(machine, reading.pid, reading.time_ns)
+            process = self._process(life, batch.header)
+            if self._on_gpu(life, process, reading.gpu_id):
+                process.read_counters(reading, from_zero=life.began_in(batch.header))
+        host.has_incidents |= bool(host.incidents.add(batch))
+        if host.has_incidents:
+            self._report_incidents(machine, host)
+        self._stop_waiting(host, host.latest_ns if host.running else None)
+        self._make_room()
 
     def snapshot(self, *, now: Callable[[Header], int | None] | None = None) -> Snapshot:
-        """`now(header)` is the time on that trace's clock. By default it is its latest record's."""
-        nows: dict[Machine, int | None] = {}
-        for machine, host in self._hosts.items():
-            times = host.latest_ns, now(machine.header) if now and not host.ended else None
-            nows[machine] = max((time for time in times if time is not None), default=None)
-        stopped: dict[tuple[Machine, int], list[records.QueueEvict]] = {}
-        processes = []
-        for life in self._census.lives.values():
-            process, now_ns = self._processes.get(life), nows[life.machine]
-            if process is None and life.description is None:
-                continue
-            process = process or _Process()
-            evictions = process.evictions if life.exit_ns is None else {}
-            for gpu_id, found in evictions.items():
-                stopped.setdefault((life.machine, gpu_id), []).extend(found)
-            gpus = process.gpus.items()
-            processes.append(
-                LiveProcess(
-                    key=life.index,
-                    header=life.machine.header,
-                    now_ns=now_ns,
-                    pid=life.pid,
-                    name=life.name,
-                    description=life.description,
-                    exit_ns=life.exit_ns,
-                    totals=process.tally.totals([e for f in evictions.values() for e in f], now_ns),
-                    gpus={id_: tally.totals(evictions.get(id_, ()), now_ns) for id_, tally in gpus},
-                    counters=dict(process.counters),
-                )
-            )
+        """Return the totals so far.
+
+        `now(header)` is the time on that trace's clock. By default it is its latest record's.
+        """
+        nows = {machine: self._now(machine, now) for machine in self.processes.machines.values()}
+        for machine, now_ns in nows.items():
+            if now_ns is not None:
+                self._stop_waiting(self._hosts[machine], now_ns)
+        stopped = self._stopped(nows)
+        on_gpus: dict[tuple[Machine, int], list[Eviction]] = {}
+        for life, gpus in stopped.items():
+            for gpu_id, evictions in gpus.items():
+                on_gpus.setdefault((life.machine, gpu_id), []).extend(evictions)
         return Snapshot(
-            processes=processes,
-            gpus=[
-                LiveGpu(
-                    header=machine.header,
-                    now_ns=nows[machine],
-                    gpu_id=gpu_id,
-                    totals=tally.totals(stopped.get((machine, gpu_id), ()), nows[machine]),
-                    resets=self._hosts[machine].incidents[gpu_id, records.ResetStart],
-                    vm_faults=self._hosts[machine].incidents[gpu_id, records.VmFault],
-                    throttles=self._hosts[machine].incidents[gpu_id, records.Throttle],
-                )
-                for machine in self._census.machines.values()
-                for gpu_id, tally in self._hosts[machine].gpus.items()
+            processes=[
+                self._live_process(life, stopped.get(life, {}), nows[life.machine])
+                for life in self.processes.lives.values()
+                if self._is_shown(life)
             ],
+            gpus=[
+                self._live_gpu(machine, gpu_id, on_gpus.get((machine, gpu_id), []), now_ns)
+                for machine, now_ns in nows.items()
+                for gpu_id in self._hosts[machine].gpus
+            ],
+            hosts=[self._live_host(machine, now_ns) for machine, now_ns in nows.items()],
             losses=self._losses,
             forgotten_processes=self._forgotten,
         )
 
-    def _add_stalls(self, machine: Machine, stalls: Iterable[records.Stall], batch: Batch) -> None:
-        # For each process and GPU, the time up to which stalls account for its evictions.
-        accounted: dict[tuple[Life, int], float] = {}
-        for stall in stalls:
-            life = self._census.holder(machine, stall.pid, stall.time_ns)
-            tallies, key = self._tallies(life, stall.gpu_id), (life, stall.gpu_id)
-            if stall.duration_ns is not None:
-                end = stall.time_ns + max(stall.duration_ns, 0)
-                accounted[key] = max(end, accounted.get(key, end))
-                for tally in tallies:
-                    tally.stall(stall.time_ns, end)
-            elif stall.outcome != "open":  # its end was lost, so it is not known to go on
-                accounted[key] = float("inf")
-        for eviction in batch.records(records.QueueEvict):
-            life = self._census.holder(machine, eviction.pid, eviction.time_ns)
-            accounted.setdefault((life, eviction.gpu_id), NO_TIME)
-        for (life, gpu_id), until in accounted.items():
-            evictions = self._processes[life].evictions
-            if left := [e for e in evictions.pop(gpu_id, ()) if e.time_ns > until]:
-                evictions[gpu_id] = left[:_MAX_NESTING]
+    # Taking batches in
+
+    def _hear_from(self, machine: Machine, batch: Batch) -> HostTally:
+        host = self._hosts[machine] = self._hosts.pop(machine, None) or HostTally()
+        header, trace = batch.header, trace_key(batch.header)
+        if trace not in host.running and len(host.running) < MAX_RUNNING:
+            host.running.add(trace)
+            for gpu in header.gpus:
+                if host.gpu(gpu.gpu_id):
+                    known = host.measured.get(gpu.gpu_id, frozenset())
+                    host.measured[gpu.gpu_id] = known | _measured_on(gpu.gpu_id, header)
+        if batch.end:
+            host.running.discard(trace)
+        times = host.latest_ns, latest_time(batch)
+        host.latest_ns = max((time_ns for time_ns in times if time_ns is not None), default=None)
+        return host
+
+    def _process(self, life: Life, header: Header) -> ProcessTally:
+        process = self._tallies.get(life)
+        if process is None:
+            process = self._tallies[life] = ProcessTally(header)
+        elif header is not process.header:
+            if _covers(header, life) or not _covers(process.header, life):
+                process.header = header
+        process.last_batch = self._batches
+        return process
+
+    def _on_gpu(self, life: Life, process: ProcessTally, gpu_id: int) -> list[Tally]:
+        """Return the process's share of a GPU and the GPU's tally, unless there are too many."""
+        gpu = self._hosts[life.machine].gpu(gpu_id)
+        if gpu is None:
+            return []
+        if gpu_id not in process.gpus:
+            process.gpus[gpu_id] = Tally(_REMEMBERED_ON_ONE_GPU)
+        return [process.gpus[gpu_id], gpu]
+
+    def _add_paging(self, machine: Machine, batch: Batch) -> None:
+        header = batch.header
+        faults = batch.tables.get(records.FaultStart)
+        if faults:
+            for life, (gpu_id,), count in self._grouped(machine, faults, "gpu_id"):
+                self._add_figure(header, life, gpu_id, "faults", count)
+        moves = batch.tables.get(records.MigrateStart)
+        if moves:
+            columns = "src_gpu_id", "dst_gpu_id", "size_bytes"
+            for life, (source, target, size), count in self._grouped(machine, moves, *columns):
+                direction = "bytes_to_gpu" if target else "bytes_to_host"
+                self._add_figure(header, life, target or source, "migrations", count)
+                self._add_figure(header, life, target or source, direction, size * count)
 
     def _grouped(
         self, machine: Machine, table: Table, *names: str
     ) -> Iterator[tuple[Life, Sequence[Any], int]]:
-        """How often each process has each combination of values."""
-        pids, columns = table.numbers("pid"), [table.numbers(name) for name in names]
+        """Yield how often each process has each combination of values."""
+        pids, times = table.numbers("pid"), table.numbers("time_ns")
+        columns = [table.numbers(name) for name in names]
         counts = Counter(zip(pids, *columns, strict=True))
-        times = table.numbers("time_ns")
-        first, last = min(times), max(times)
-        sole = {pid: self._census.sole_holder(machine, pid, first, last) for pid, *_ in counts}
+        first_ns, last_ns = min(times), max(times)
+        holders = {
+            pid: self.processes.sole_holder(machine, pid, first_ns, last_ns) for pid, *_ in counts
+        }
         for (pid, *values), count in counts.items():
-            if life := sole[pid]:
+            life = holders[pid]
+            if life is not None:
                 yield life, values, count
-        if None in sole.values():
+        if None in holders.values():  # a pid changed hands, so each record's time decides
             for pid, time_ns, *values in zip(pids, times, *columns, strict=True):
-                if sole[pid] is None:
-                    yield self._census.holder(machine, pid, time_ns), values, 1
+                if holders[pid] is None:
+                    yield self.processes.holder(machine, pid, time_ns), values, 1
 
-    def _tallies(self, life: Life, gpu_id: int) -> tuple[_Tally, ...]:
-        """The process's and, unless there are too many GPUs, its share of the GPU and the GPU's."""
-        if (process := self._processes.get(life)) is None:
-            process = self._processes[life] = _Process()
-        process.heard = self._batches
-        if (gpu := self._hosts[life.machine].gpu(gpu_id)) is None:
-            return (process.tally,)
-        if gpu_id not in process.gpus:
-            process.gpus[gpu_id] = _Tally(1)  # its stalls on one GPU never overlap
-        return process.tally, process.gpus[gpu_id], gpu
+    def _add_figure(self, header: Header, life: Life, gpu_id: int, name: str, amount: int) -> None:
+        process = self._process(life, header)
+        process.has_events = True
+        for tally in process.tally, *self._on_gpu(life, process, gpu_id):
+            tally.figures[name] += amount
+        if self._on_count and amount:
+            self._on_count(Count(header, life, gpu_id, name, amount))
 
-    def _trim(self) -> None:
-        def worth(life: Life) -> tuple[bool, bool, int]:
-            process = self._processes.get(life) or _Process()
-            return life.exit_ns is None, bool(process.evictions), process.heard
+    def _follow_evictions(self, machine: Machine, batch: Batch) -> None:
+        header, trace = batch.header, trace_key(batch.header)
+        for record in batch.records(records.QueueEvict, records.Stall):
+            life = self.processes.holder(machine, record.pid, record.time_ns)
+            process = self._process(life, header)
+            process.has_events = True
+            if not self._on_gpu(life, process, record.gpu_id):
+                continue
+            if isinstance(record, records.QueueEvict):
+                process.evict(record, trace)
+            elif isinstance(record, records.Stall) and record.outcome == "open":
+                process.end_trace(record.gpu_id, trace)
+            elif isinstance(record, records.Stall):
+                process.restore(record)
 
+    def _add_stall(self, counted: Counted) -> None:
+        life, gpu_id, span = counted
+        process = self._process(life, span.header)
+        process.has_events = True
+        before = process.tally.ended
+        on_gpu = self._on_gpu(life, process, gpu_id)
+        for tally in process.tally, *on_gpu:
+            tally.history.add(span)
+        if on_gpu:
+            if span.outcome == "open":
+                process.stay_stopped(gpu_id, span)
+            for figure, value in on_gpu[0].ended._asdict().items():
+                self._report(process.reported, Count(span.header, life, gpu_id, figure, value))
+        after = process.tally.ended
+        rise = CauseShare(after.stalls - before.stalls, after.stalled_ns - before.stalled_ns)
+        charge = Charge(life, process, rise)
+        cause = self._hosts[life.machine].matcher.add_stall(
+            life.pid, span.start_ns, span.duration_ns, gpu_id=gpu_id, item=charge
+        )
+        if cause is not None:
+            self._charge(charge, cause.cause)
+
+    def _add_causes(self, machine: Machine, batch: Batch) -> None:
+        for cause in batch.records(records.StallCause):
+            for charge in self._hosts[machine].matcher.add_cause(cause):
+                self._charge(charge, cause.cause)
+            if cause.pid is not None and cause.cause != "exit":
+                life = self.processes.holder(machine, cause.pid, cause.time_ns)
+                self._process(life, batch.header).latest_cause = cause
+
+    def _stop_waiting(self, host: HostTally, now_ns: int | None) -> None:
+        for charge in host.matcher.give_up(now_ns):
+            self._charge(charge, None)
+
+    def _charge(self, charge: Charge, cause: str | None) -> None:
+        life, process, rise = charge
+        old = process.causes.get(cause, CauseShare())
+        new = CauseShare(old.stalls + rise.stalls, old.stalled_ns + rise.stalled_ns)
+        process.causes[cause] = new
+        for figure, value in new._asdict().items():
+            total = Count(process.header, life, None, f"process_{figure}", value, cause)
+            self._report(process.reported, total)
+
+    def _report_incidents(self, machine: Machine, host: HostTally) -> None:
+        if self._on_count is None:
+            return
+        header, incidents = machine.header, host.incidents
+        for (id_, address), value in incidents.counts().items():
+            self._report(host.reported, Count(header, None, None, "incidents", value, id_, address))
+        for figure, id_ in _INCIDENT_IDS.items():
+            unplaced = incidents.count(id_)
+            for gpu_id in host.gpus if unplaced else ():
+                value = incidents.count(id_, gpu_id)
+                self._report(host.reported, Count(header, None, gpu_id, figure, value))
+                unplaced -= value
+            self._report(host.reported, Count(header, None, None, figure, unplaced))
+
+    def _report(self, reported: Counter[Hashable], total: Count) -> None:
+        """Tell `on_count` by how much a total is above the most that it has been."""
+        key = total.gpu_id, total.figure, total.label, total.pci_address
+        if self._on_count and total.amount > reported[key]:
+            self._on_count(total._replace(amount=total.amount - reported[key]))
+            reported[key] = total.amount
+
+    def _make_room(self) -> None:
         leavers: list[Life] = []
+        excess = len(self.processes.lives) - self._limit
         if len(self._hosts) > self._limit:
             machine = next(iter(self._hosts))
-            del self._hosts[machine], self._census.machines[machine_key(machine.header)]
-            leavers = [life for lives in machine.lives.values() for life in lives]
-        elif (excess := len(self._census.lives) - self._limit) > 0:
-            leavers = sorted(self._census.lives.values(), key=worth)[: excess + self._limit // 8]
+            self._stop_waiting(self._hosts.pop(machine), None)
+            leavers = self.processes.forget_machine(machine)
+        elif excess > 0:
+            # An eighth more goes, so that the table is not sorted for every batch.
+            by_worth = sorted(self.processes.lives.values(), key=self._worth)
+            leavers = by_worth[: excess + self._limit // 8]
+            for life in leavers:
+                self.processes.forget(life)
         for life in leavers:
-            self._census.forget(life)
-            self._forgotten += self._processes.pop(life, None) is not None
+            if self._tallies.pop(life, None) is not None:
+                self._forgotten += 1
+
+    def _worth(self, life: Life) -> tuple[bool, bool, int]:
+        process = self._tallies.get(life)
+        if process is None:
+            return life.exit_ns is None, False, 0
+        return life.exit_ns is None, bool(process.evictions), process.last_batch
+
+    # Making a snapshot
+
+    def _now(self, machine: Machine, now: Callable[[Header], int | None] | None) -> int | None:
+        host = self._hosts[machine]
+        times = [host.latest_ns]
+        if now and host.running:
+            times.append(now(machine.header))
+        return max((time_ns for time_ns in times if time_ns is not None), default=None)
+
+    def _stopped(self, nows: dict[Machine, int | None]) -> dict[Life, _Stopped]:
+        """Return the evictions of the processes whose queues are stopped now."""
+        stopped: dict[Life, _Stopped] = {}
+        for life, process in self._tallies.items():
+            now_ns = nows[life.machine] or 0
+            for gpu_id, evictions in process.evictions.items():
+                current = [e for e in evictions if e.until_ns is None or e.until_ns >= now_ns]
+                if current and life.exit_ns is None:
+                    stopped.setdefault(life, {})[gpu_id] = current
+        for machine, retrying in self._stalls.begun_earlier():
+            if machine in self._hosts:
+                life = self.processes.holder(machine, retrying.pid, retrying.first_ns)
+                process = self._tallies.get(life) or self._process(life, machine.header)
+                process.has_events = True
+                self._on_gpu(life, process, retrying.gpu_id)
+                eviction = Eviction(retrying.first_ns, stall_counting.BEFORE_TRACE, None)
+                stopped.setdefault(life, {}).setdefault(retrying.gpu_id, []).append(eviction)
+        return stopped
+
+    def _is_shown(self, life: Life) -> bool:
+        process = self._tallies.get(life)
+        if process is None:
+            return False
+        return life.is_shown or process.has_events or bool(process.counters and not life.is_alias)
+
+    def _live_process(self, life: Life, stopped: _Stopped, now_ns: int | None) -> LiveProcess:
+        process = self._tallies[life]
+        evictions = [eviction for on_gpu in stopped.values() for eviction in on_gpu]
+        totals = process.tally.totals(evictions, now_ns)
+        latest_cause = process.latest_cause
+        if totals.stopped_since_ns is not None:
+            matcher = self._hosts[life.machine].matcher
+            gpu_id = next(iter(stopped))
+            latest_cause = matcher.peek(life.pid, totals.stopped_since_ns, gpu_id=gpu_id)
+        measured: frozenset[str] = frozenset()
+        if process.has_events or _covers(process.header, life):
+            asked_for = Coverage.of(process.header).asked_for
+            measured = frozenset(name for name, kind in PROCESS_FIGURES.items() if asked_for(kind))
+        driver_by_gpu = process.driver_by_gpu()
+        return LiveProcess(
+            key=life.index,
+            header=process.header,
+            now_ns=now_ns,
+            pid=life.pid,
+            name=life.name,
+            description=life.description,
+            exit_ns=life.exit_ns,
+            totals=totals,
+            gpus={
+                gpu_id: tally.totals(stopped.get(gpu_id, ()), now_ns)
+                for gpu_id, tally in process.gpus.items()
+            },
+            counters=dict(process.counters),
+            life=life,
+            measured=measured,
+            driver=driver_total(driver_by_gpu.values()),
+            driver_by_gpu=driver_by_gpu,
+            causes={cause: share for cause, share in process.causes.items() if cause is not None},
+            latest_cause=latest_cause,
+        )
+
+    def _live_gpu(
+        self, machine: Machine, gpu_id: int, evictions: list[Eviction], now_ns: int | None
+    ) -> LiveGpu:
+        host = self._hosts[machine]
+        counts = {name: host.incidents.count(id_, gpu_id) for name, id_ in _INCIDENT_IDS.items()}
+        measured = host.measured.get(gpu_id) or _measured_on(gpu_id, machine.header)
+        return LiveGpu(
+            header=machine.header,
+            now_ns=now_ns,
+            gpu_id=gpu_id,
+            totals=host.gpus[gpu_id].totals(evictions, now_ns),
+            measured=measured | {name for name, count in counts.items() if count},
+            **counts,
+        )
+
+    def _live_host(self, machine: Machine, now_ns: int | None) -> LiveHost:
+        incidents = self._hosts[machine].incidents
+        return LiveHost(
+            header=machine.header,
+            now_ns=now_ns,
+            incidents=incidents.all()[-MAX_INCIDENTS_SHOWN:],
+            **{name: incidents.count(id_) for name, id_ in _INCIDENT_IDS.items()},
+        )
+
+
+def _covers(header: Header, life: Life) -> bool:
+    return Coverage.of(header).covers(life.pid, life.description)
+
+
+def _measured_on(gpu_id: int, header: Header) -> frozenset[str]:
+    coverage = Coverage.of(header)
+    figures = PROCESS_FIGURES | DEVICE_FIGURES
+    return frozenset(name for name, kind in figures.items() if coverage.measures(kind, gpu_id))

@@ -32,6 +32,7 @@ LIFECYCLE = (
     records.ProcessEnd,
     records.TaskName,
 )
+_TICK_NS = 10_000_000  # to which a process's starting time is known
 _MAX_PID = 2**31 - 1
 
 _since = attrgetter("since_ns")
@@ -102,6 +103,16 @@ class Life:
     def is_shown(self) -> bool:
         """Whether a table of processes has a row for it even if nothing happened to it."""
         return self.description is not None and not self.is_alias
+
+    def began_in(self, header: Header) -> bool:
+        """Return whether it did nothing on a GPU before the part of a trace that we hold."""
+        if header.settings.get("narrowed"):
+            return False
+        if header.target == "command" and self.pid == header.pid:
+            return True
+        if self.start_ns is None or header.start_ns is None:
+            return False
+        return self.start_ns + _TICK_NS >= header.start_ns
 
     def has_left_by(self, time_ns: int | None) -> bool:
         """Return whether a record of this time is too late to be about this process."""

@@ -3,7 +3,7 @@
 1. The driver writes a line for each GPU, so stalls of one process that overlap in time are one,
    and its retries are those of the GPU that had the most.
 2. A stall that is still open when its trace ends lasts until then, or until its process exited.
-3. Every process's queues are stopped for good when it exits. That is no stall: see `is_exit`.
+3. Every process's queues are stopped for good when it exits. That is no stall: see `_is_exit`.
 4. A stall whose end was lost has no length. It counts unless it could be another GPU's report of
    a stall that is counted already, since a lower bound must never be above the truth.
 5. A stall that began before the trace counts from the first sign of it: see `EarlierStalls`.
@@ -19,6 +19,7 @@ from tracer.analysis.processes import Life
 from tracer.records.base import Outcome
 from tracer.records.batch import Batch
 from tracer.records.coverage import Coverage
+from tracer.records.header import Header
 
 # How much later than the first GPU another may report the same stall.
 SAME_STALL_NS = 100_000_000
@@ -32,37 +33,45 @@ MAX_PIDS = 100_000  # that `EarlierStalls` remembers
 
 
 class Ending(NamedTuple):
-    """When a stall stopped counting, and why: "open" or "exited"."""
+    """How far a stall counts, and how it ended. With `is_exit` it does not count at all."""
 
     end_ns: int
     outcome: str
+    is_exit: bool = False
 
 
-def end_of_open(start_ns: int, life: Life, trace_end_ns: int) -> Ending:
-    """Return how far a stall reaches that was still open when its trace ended."""
-    if life.exit_ns is None:
-        return Ending(max(start_ns, trace_end_ns), "open")
-    return Ending(max(start_ns, min(life.exit_ns, trace_end_ns)), "exited")
+def ending(stall: records.Stall, life: Life, header: Header, trace_end_ns: int) -> Ending:
+    """Apply the rules to one GPU's report. If its end was lost, it is "orphaned" at its start."""
+    start_ns = stall.time_ns
+    if stall.outcome == "open":
+        outcome, end_ns = "open", trace_end_ns
+        if life.exit_ns is not None:
+            outcome, end_ns = "exited", min(life.exit_ns, trace_end_ns)
+    elif stall.duration_ns is None or stall.duration_ns < 0:
+        return Ending(start_ns, "orphaned")
+    else:
+        outcome = "exited" if stall.outcome == "exited" else "complete"
+        end_ns = start_ns + stall.duration_ns
+    end_ns = max(start_ns, end_ns)
+    return Ending(end_ns, outcome, _is_exit(stall, outcome, end_ns - start_ns, header))
 
 
-def known_triggers(names: Collection[str]) -> tuple[str, ...]:
-    """Return the triggers of a merged stall, without `BEFORE_TRACE` if some trace saw its start."""
-    return tuple(sorted(name for name in names if name != BEFORE_TRACE or len(names) == 1))
-
-
-def is_exit(
-    outcome: str, duration_ns: int, retries: int, triggers: Collection[str], coverage: Coverage
-) -> bool:
+def _is_exit(stall: records.Stall, outcome: str, duration_ns: int, header: Header) -> bool:
     """Return whether a stall is only the way in which its process left.
 
     The driver makes no attempt to restart the queues of a process that is exiting. A text log does
     not show the exit itself, so there a stall with no retry and no end is taken for one.
     """
-    if retries or not _EXIT_TRIGGERS.issuperset(triggers):
+    if outcome == "complete" or stall.retries or not _EXIT_TRIGGERS.issuperset(stall.triggers):
         return False
     if outcome == "exited":
         return duration_ns < MAX_EXIT_NS
-    return outcome == "open" and not coverage.sees_exits
+    return not Coverage.of(header).sees_exits
+
+
+def known_triggers(names: Collection[str]) -> tuple[str, ...]:
+    """Return the triggers of a merged stall, without `BEFORE_TRACE` if some trace saw its start."""
+    return tuple(sorted(name for name in names if name != BEFORE_TRACE or len(names) == 1))
 
 
 @attrs.define

@@ -15,7 +15,7 @@ trace. Those series therefore claim a margin around their records.
 """
 
 from bisect import bisect_left
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Container, Hashable, Iterable, Sequence
 from operator import attrgetter
 from typing import Any, NamedTuple
 
@@ -264,25 +264,28 @@ class Overlaps:
     def __init__(self) -> None:
         self._boots: dict[Hashable, dict[type[Record], _Kind]] = {}
 
-    def filter(self, batch: Batch) -> Batch:
-        """Return the batch without the records that are known already."""
+    def filter(self, batch: Batch, *, kinds: Container[type[Record]] = _RULES) -> Batch:
+        """Return the batch without the records that are known already.
+
+        A caller that reads only some `kinds` saves time by naming them. The rest pass unchanged.
+        """
         header = batch.header
         if header.host is None:
             return batch
-        kinds = self._kinds_of(header)
+        known = self._kinds_of(header)
         trace = trace_key(header)
 
         def choose(table: Table) -> bytes | bool:
             rule = _RULES.get(table.kind)
-            if rule is None:
+            if rule is None or table.kind not in kinds:
                 return True
-            if table.kind not in kinds:
-                kinds[table.kind] = _Kind(rule, trace)
-            return kinds[table.kind].choose(table, trace)
+            if table.kind not in known:
+                known[table.kind] = _Kind(rule, trace)
+            return known[table.kind].choose(table, trace)
 
         batch = batch.where(choose)
-        if batch.end and batch.end.time_ns is not None and host.HostActivity in kinds:
-            kinds[host.HostActivity].release(trace, batch.end.time_ns)
+        if batch.end and batch.end.time_ns is not None and host.HostActivity in known:
+            known[host.HostActivity].release(trace, batch.end.time_ns)
         return batch
 
     def _kinds_of(self, header: Header) -> dict[type[Record], _Kind]:

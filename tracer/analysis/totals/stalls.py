@@ -18,6 +18,7 @@ from tracer.analysis.report.results import Finding
 from tracer.analysis.totals.fold import Chunk, Fields, Fold, Handlers
 from tracer.analysis.totals.tables import (
     EXITED,
+    HUGE,
     OPEN,
     Groups,
     Index,
@@ -29,6 +30,7 @@ from tracer.analysis.totals.tables import (
     pick,
 )
 from tracer.analysis.totals.traces import HeldTrace
+from tracer.records.arrays import take_rows
 from tracer.records.batch import Batch
 
 if TYPE_CHECKING:
@@ -186,22 +188,18 @@ class Stalls(Fold):
 
         outcomes = ints(table, "outcome")
         counts = np.ones(table.length, np.bool_)
-        for row in np.flatnonzero((outcomes == OPEN) | (outcomes == EXITED)).tolist():
+        cut_off = np.flatnonzero((outcomes == OPEN) | (outcomes == EXITED))
+        for row, stall in zip(cut_off.tolist(), take_rows(table, cut_off).records(), strict=True):
             life = self.state.processes.lives[int(lives[row])]
-            start_ns = int(starts[row])
-            if outcomes[row] == OPEN:
-                end_ns, outcome = stall_counting.end_of_open(start_ns, life, chunk.trace.end_ns)
-            elif ends[row] >= start_ns:
-                end_ns, outcome = int(ends[row]), "exited"
-            else:
-                continue  # the exit has no time
-            ends[row] = end_ns
-            flags[row] |= IS_OPEN if outcome == "open" else IS_EXITED
-            if stall_counting.is_exit(
-                outcome, end_ns - start_ns, int(retries[row]), triggers[row], chunk.trace.coverage
-            ):
+            ending = stall_counting.ending(stall, life, chunk.trace.header, chunk.trace.end_ns)
+            if ending.outcome == "orphaned":
+                continue
+            length_ns = min(ending.end_ns - stall.time_ns, HUGE)
+            ends[row] = starts[row] + length_ns
+            flags[row] |= IS_OPEN if ending.outcome == "open" else IS_EXITED
+            if ending.is_exit:
                 counts[row] = False
-                self.leavings[life.index] = Leaving(end_ns - start_ns, outcome == "exited")
+                self.leavings[life.index] = Leaving(length_ns, ending.outcome == "exited")
 
         is_timed = ends >= starts
         self._parts.append(pick([lives, starts, ends, retries, flags], is_timed & counts))

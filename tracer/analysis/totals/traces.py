@@ -9,8 +9,6 @@ from tracer.records.coverage import Coverage
 from tracer.records.header import Header
 from tracer.records.table import Table
 
-_TICK_NS = 10_000_000  # to which a process's starting time is known
-
 
 def sane(time_ns: int) -> int:
     """Return a time from an input, moved into the range in which times can be added."""
@@ -56,16 +54,6 @@ class HeldTrace:
     def covers(self, life: Life) -> bool:
         """Return whether this trace was given a process's events."""
         return self.coverage.covers(life.pid, life.description)
-
-    def saw_birth(self, life: Life) -> bool:
-        """Return whether a process did nothing on a GPU before this trace."""
-        if self.narrowed:
-            return False
-        if self.header.target == "command" and life.pid == self.header.pid:
-            return True
-        if life.start_ns is None or self.start_ns is None:
-            return False
-        return life.start_ns + _TICK_NS >= self.start_ns
 
     def overlaps(self, other: "HeldTrace") -> bool:
         """Return whether two traces of one machine ran at the same time."""

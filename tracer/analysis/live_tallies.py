@@ -1,0 +1,207 @@
+"""What `Live` keeps for each process, GPU and host."""
+
+from collections import Counter
+from collections.abc import Hashable, Iterable, Sequence
+from typing import NamedTuple
+
+import attrs
+
+from tracer import records
+from tracer.analysis.cause_matching import CauseMatcher
+from tracer.analysis.processes import NO_TIME, Life
+from tracer.analysis.report.results import DriverTotals
+from tracer.analysis.snapshots import CauseShare, Totals
+from tracer.analysis.stall_counting import known_triggers
+from tracer.analysis.stall_history import Span, StallHistory
+from tracer.logs.incidents import Incidents
+from tracer.records.header import Header
+from tracer.text import MILLISECOND_NS
+
+MAX_GPUS = 1024  # of one host
+MAX_NESTING = 1024  # evictions of one process on one GPU that have not ended
+# Finished stalls are remembered so that another GPU's or trace's report of them counts once.
+REMEMBERED = 128
+_DEFAULT_PAGE_SIZE = 4096
+
+
+class Eviction(NamedTuple):
+    """A stop of some queues that no stall has accounted for yet.
+
+    `until_ns` is when its trace ended, after which nobody knows whether it went on.
+    """
+
+    time_ns: int
+    trigger: str
+    trace: Hashable
+    until_ns: int | None = None
+
+
+class Tally:
+    """The totals of a process, of a GPU, or of a process on one GPU."""
+
+    __slots__ = ("figures", "history")
+
+    def __init__(self, remembered: int = REMEMBERED) -> None:
+        self.history = StallHistory(remembered)
+        self.figures: Counter[str] = Counter()
+
+    @property
+    def ended(self) -> CauseShare:
+        """The stalls that have ended, with or without a length."""
+        return CauseShare(self.history.stalls + self.history.unmeasured, self.history.stalled_ns)
+
+    def totals(self, evictions: Sequence[Eviction], now_ns: int | None) -> Totals:
+        """Return the totals, with the stall that `evictions` show to be going on."""
+        stalls, stalled_ns = self.ended
+        since_ns = stopped_ns = None
+        if evictions:
+            start_ns = min(eviction.time_ns for eviction in evictions)
+            now_ns = max(start_ns, now_ns or start_ns)
+            union = self.history.union(start_ns, now_ns)
+            stalls += union.more_stalls
+            stalled_ns += union.more_ns
+            since_ns, stopped_ns = union.start_ns, now_ns - union.start_ns
+        triggers = dict.fromkeys(eviction.trigger for eviction in evictions)
+        return Totals(
+            stalls=stalls,
+            stalled_ns=stalled_ns,
+            unmeasured_stalls=self.history.unmeasured,
+            stopped_since_ns=since_ns,
+            stopped_ns=stopped_ns,
+            triggers=tuple(name for name in triggers if name in known_triggers(triggers)),
+            faults=self.figures["faults"],
+            migrations=self.figures["migrations"],
+            bytes_to_gpu=self.figures["bytes_to_gpu"],
+            bytes_to_host=self.figures["bytes_to_host"],
+        )
+
+
+class ProcessTally:
+    """All that is kept for one process. `header` is that of a trace that covers it, if any does."""
+
+    def __init__(self, header: Header) -> None:
+        self.header = header
+        self.tally = Tally()
+        self.gpus: dict[int, Tally] = {}
+        self.has_events = False
+        self.last_batch = 0  # the number of the last batch that named it
+        self.counters: dict[int, records.ProcessCounters] = {}
+        self.causes: dict[str | None, CauseShare] = {}
+        self.latest_cause: records.StallCause | None = None
+        self.reported: Counter[Hashable] = Counter()  # the most that each total has been
+        self.evictions: dict[int, list[Eviction]] = {}  # by GPU
+        self._accounted_ns: dict[int, int] = {}  # by GPU: the end of its latest stall
+        self._first_counters: dict[int, records.ProcessCounters | None] = {}  # None: from zero
+
+    def evict(self, event: records.QueueEvict, trace: Hashable) -> None:
+        """Note that the queues on one GPU were stopped."""
+        if event.time_ns < self._accounted_ns.get(event.gpu_id, NO_TIME):
+            return  # another trace has shown the whole stall already
+        evictions = self.evictions.setdefault(event.gpu_id, [])
+        if len(evictions) < MAX_NESTING:
+            evictions.append(Eviction(event.time_ns, event.trigger, trace))
+
+    def restore(self, stall: records.Stall) -> None:
+        """Forget the evictions that a stall accounts for. Nesting is the pairer's business."""
+        evictions = self.evictions.pop(stall.gpu_id, [])
+        if stall.duration_ns is None:
+            return  # its end was lost, so it is not known to go on
+        end_ns = stall.time_ns + max(stall.duration_ns, 0)
+        self._accounted_ns[stall.gpu_id] = max(end_ns, self._accounted_ns.get(stall.gpu_id, end_ns))
+        later = [eviction for eviction in evictions if eviction.time_ns > end_ns]
+        if later:
+            self.evictions[stall.gpu_id] = later
+
+    def end_trace(self, gpu_id: int, trace: Hashable) -> None:
+        """Forget the evictions that a trace which has ended left open."""
+        others = [found for found in self.evictions.pop(gpu_id, []) if found.trace != trace]
+        if others:
+            self.evictions[gpu_id] = others
+
+    def stay_stopped(self, gpu_id: int, span: Span) -> None:
+        """Show a stall that its trace's end cut off as going on, until time moves past that end."""
+        evictions = self.evictions.setdefault(gpu_id, [])
+        evictions += (Eviction(span.start_ns, name, None, span.end_ns) for name in sorted(span.triggers))
+        del evictions[:-MAX_NESTING]
+
+    def read_counters(self, reading: records.ProcessCounters, *, from_zero: bool) -> None:
+        """Take a reading. It counts `from_zero` if we have watched the process since it began."""
+        self._first_counters.setdefault(reading.gpu_id, reading)
+        if from_zero:
+            self._first_counters[reading.gpu_id] = None
+        latest = self.counters.get(reading.gpu_id)
+        if latest is None or (reading.time_ns or 0) >= (latest.time_ns or 0):
+            self.counters[reading.gpu_id] = reading
+
+    def driver_by_gpu(self) -> dict[int, DriverTotals]:
+        """Return how far the driver's counters have risen on each GPU."""
+        page_size = self.header.page_size or _DEFAULT_PAGE_SIZE
+        found = {}
+        for gpu_id, last in self.counters.items():
+            first = self._first_counters[gpu_id]
+            found[gpu_id] = DriverTotals(
+                stalled_ns=_rise(first, last, "evicted_ms", MILLISECOND_NS),
+                faults=_rise(first, last, "faults", 1),
+                bytes_to_gpu=_rise(first, last, "pages_in", page_size),
+                bytes_to_host=_rise(first, last, "pages_out", page_size),
+                agrees=None,
+            )
+        return found
+
+
+def _rise(
+    first: records.ProcessCounters | None, last: records.ProcessCounters, name: str, unit: int
+) -> int | None:
+    before, after = (0 if first is None else getattr(first, name)), getattr(last, name)
+    if before is None or after is None:
+        return None
+    return int(max(after - before, 0) * unit)
+
+
+def driver_total(gpus: Iterable[DriverTotals]) -> DriverTotals | None:
+    """Return the rise on all of a process's GPUs. Each of them counts the same stall."""
+    rises = list(gpus)
+    if not rises:
+        return None
+
+    def known(name: str) -> list[int]:
+        return [getattr(rise, name) for rise in rises if getattr(rise, name) is not None]
+
+    def summed(name: str) -> int | None:
+        return sum(known(name)) if known(name) else None
+
+    return DriverTotals(
+        stalled_ns=max(known("stalled_ns"), default=None),
+        faults=summed("faults"),
+        bytes_to_gpu=summed("bytes_to_gpu"),
+        bytes_to_host=summed("bytes_to_host"),
+        agrees=None,
+    )
+
+
+class Charge(NamedTuple):
+    """What one GPU's report added to a process's stalls, while it waits for its cause."""
+
+    life: Life
+    process: ProcessTally
+    rise: CauseShare
+
+
+@attrs.define
+class HostTally:
+    """All that is kept for one boot of one host. `running` has its traces that have not ended."""
+
+    gpus: dict[int, Tally] = attrs.Factory(dict)
+    measured: dict[int, frozenset[str]] = attrs.Factory(dict)  # by GPU
+    incidents: Incidents = attrs.Factory(Incidents)
+    has_incidents: bool = False
+    matcher: CauseMatcher[Charge] = attrs.Factory(CauseMatcher)
+    reported: Counter[Hashable] = attrs.Factory(Counter)  # the most that each total has been
+    running: set[Hashable] = attrs.Factory(set)
+    latest_ns: int | None = None
+
+    def gpu(self, gpu_id: int) -> Tally | None:
+        """Return a GPU's tally, or None if there are too many."""
+        if gpu_id not in self.gpus and len(self.gpus) < MAX_GPUS:
+            self.gpus[gpu_id] = Tally()
+        return self.gpus.get(gpu_id)
