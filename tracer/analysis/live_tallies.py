@@ -121,7 +121,9 @@ class ProcessTally:
     def stay_stopped(self, gpu_id: int, span: Span) -> None:
         """Show a stall that its trace's end cut off as going on, until time moves past that end."""
         evictions = self.evictions.setdefault(gpu_id, [])
-        evictions += (Eviction(span.start_ns, name, None, span.end_ns) for name in sorted(span.triggers))
+        evictions += (
+            Eviction(span.start_ns, name, None, span.end_ns) for name in sorted(span.triggers)
+        )
         del evictions[:-MAX_NESTING]
 
     def read_counters(self, reading: records.ProcessCounters, *, from_zero: bool) -> None:

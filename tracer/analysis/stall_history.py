@@ -55,7 +55,9 @@ def _joined(spans: list[Span]) -> Span:
         header=first.header,
         start_ns=first.start_ns,
         end_ns=end_ns,
-        outcome=next(name for name in ("open", "exited", "complete", "orphaned") if name in outcomes),
+        outcome=next(
+            name for name in ("open", "exited", "complete", "orphaned") if name in outcomes
+        ),
         triggers=frozenset().union(*(span.triggers for span in spans)),
         retries=max(span.retries for span in spans),
         gpu_ids=frozenset().union(*(span.gpu_ids for span in spans)),
@@ -105,7 +107,9 @@ class StallHistory:
         first = min(
             bisect_right(spans, start_ns, key=_end), bisect_left(spans, start_ns, key=_start)
         )
-        stop = max(bisect_left(spans, end_ns, key=_start), bisect_right(spans, start_ns, key=_start))
+        stop = max(
+            bisect_left(spans, end_ns, key=_start), bisect_right(spans, start_ns, key=_start)
+        )
         met = spans[first:stop]
         if met:
             start_ns, end_ns = min(start_ns, met[0].start_ns), max(end_ns, met[-1].end_ns)

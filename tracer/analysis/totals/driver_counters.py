@@ -171,7 +171,9 @@ def _rises(watches: list[_Watch], life: Life) -> dict[int, int | None]:
     """Return how far each counter rose, in nanoseconds, faults or bytes."""
     rises: dict[int, int | None] = dict.fromkeys([_EVICTED, _FAULTS, _PAGES_IN, _PAGES_OUT])
     for watch in watches:
-        from_zero = watch is watches[0] and any(life.began_in(trace.header) for trace in watch.traces)
+        from_zero = watch is watches[0] and any(
+            life.began_in(trace.header) for trace in watch.traces
+        )
         page_size = watch.traces[0].header.page_size or _DEFAULT_PAGE_SIZE
         units = {_EVICTED: MILLISECOND_NS, _FAULTS: 1, _PAGES_IN: page_size, _PAGES_OUT: page_size}
         for field, unit in units.items():
