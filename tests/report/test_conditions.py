@@ -63,6 +63,8 @@ def test_every_figure():
         "resets": 1,
         "vm-faults": 1,
         "throttles": 1,
+        "hangs": 0,
+        "incidents": len(report.incidents),
         "lost": 1,
         "findings": 6,
     }

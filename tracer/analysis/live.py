@@ -29,6 +29,7 @@ from tracer.analysis.snapshots import (
     LiveGpu,
     LiveHost,
     LiveProcess,
+    OpenStall,
     Snapshot,
     Totals,
 )
@@ -64,7 +65,8 @@ class Live:
     Past `max_processes`, those that exited and then those longest silent are forgotten; the GPUs'
     totals keep their share. The same number bounds the hosts.
 
-    `on_count` is called with a `Count` for each rise of a total, from `add` and `snapshot`.
+    `on_count` is called with a `Count` for each rise of a total, from any of the methods.
+    `processes` says who each pid is.
     """
 
     def __init__(
@@ -114,10 +116,7 @@ class Live:
 
         `now(header)` is the time on that trace's clock. By default it is its latest record's.
         """
-        nows = {machine: self._now(machine, now) for machine in self.processes.machines.values()}
-        for machine, now_ns in nows.items():
-            if now_ns is not None:
-                self._stop_waiting(self._hosts[machine], now_ns)
+        nows = self._advance(now)
         stopped = self._stopped(nows)
         on_gpus: dict[tuple[Machine, int], list[Eviction]] = {}
         for life, gpus in stopped.items():
@@ -139,10 +138,20 @@ class Live:
             forgotten_processes=self._forgotten,
         )
 
+    def open_stalls(
+        self, *, now: Callable[[Header], int | None] | None = None
+    ) -> Iterator[OpenStall]:
+        """Yield each GPU on which a process is stopped now. This is cheaper than a snapshot."""
+        for life, gpus in self._stopped(self._advance(now)).items():
+            for gpu_id, evictions in gpus.items():
+                since_ns = min(eviction.time_ns for eviction in evictions)
+                yield OpenStall(self._tallies[life].header, life, gpu_id, since_ns)
+
     # Taking batches in
 
     def _hear_from(self, machine: Machine, batch: Batch) -> HostTally:
-        host = self._hosts[machine] = self._hosts.pop(machine, None) or HostTally()
+        host = self._hosts.pop(machine) if machine in self._hosts else HostTally()
+        self._hosts[machine] = host
         header, trace = batch.header, trace_key(batch.header)
         if trace not in host.running and len(host.running) < MAX_RUNNING:
             host.running.add(trace)
@@ -160,9 +169,10 @@ class Live:
         process = self._tallies.get(life)
         if process is None:
             process = self._tallies[life] = ProcessTally(header)
-        elif header is not process.header:
-            if _covers(header, life) or not _covers(process.header, life):
-                process.header = header
+        elif header is not process.header and (
+            _covers(header, life) or not _covers(process.header, life)
+        ):
+            process.header = header
         process.last_batch = self._batches
         return process
 
@@ -320,6 +330,14 @@ class Live:
         return life.exit_ns is None, bool(process.evictions), process.last_batch
 
     # Making a snapshot
+
+    def _advance(self, now: Callable[[Header], int | None] | None) -> dict[Machine, int | None]:
+        """Return each machine's time, and stop waiting for the causes that are overdue by then."""
+        nows = {machine: self._now(machine, now) for machine in self.processes.machines.values()}
+        for machine, now_ns in nows.items():
+            if now_ns is not None:
+                self._stop_waiting(self._hosts[machine], now_ns)
+        return nows
 
     def _now(self, machine: Machine, now: Callable[[Header], int | None] | None) -> int | None:
         host = self._hosts[machine]

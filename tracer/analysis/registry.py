@@ -1,13 +1,15 @@
 """The list of folds and the list of rules. A new one costs a file of its own, and a line here."""
 
-from tracer.analysis.findings import earlier_stall, job_death, paging_rules, stall_rules
+from tracer.analysis.findings import earlier_stall, job_death, paging_rules, slow_marks, stall_rules
 from tracer.analysis.findings.facts import Rule, each_process
 from tracer.analysis.totals import incident_fold
 from tracer.analysis.totals.counters import PerfCounters
+from tracer.analysis.totals.days import Days
 from tracer.analysis.totals.driver_counters import DriverCounters
 from tracer.analysis.totals.fold import Fold
 from tracer.analysis.totals.host_context import HostContext
 from tracer.analysis.totals.losses import Losses
+from tracer.analysis.totals.marks import Marks
 from tracer.analysis.totals.paging import Paging
 from tracer.analysis.totals.stalls import Stalls
 from tracer.analysis.totals.work import Work
@@ -17,10 +19,12 @@ FOLDS: tuple[type[Fold], ...] = (
     Losses,
     HostContext,
     Stalls,
+    Days,
     Paging,
     DriverCounters,
     PerfCounters,
     Work,
+    Marks,
     incident_fold.HostIncidents,
 )
 
@@ -31,4 +35,5 @@ RULES: tuple[Rule, ...] = (
     each_process(earlier_stall.diagnose),
     each_process(stall_rules.diagnose),  # type: ignore[arg-type,unused-ignore]
     each_process(paging_rules.diagnose),  # type: ignore[arg-type,unused-ignore]
+    slow_marks.find,
 )

@@ -120,6 +120,15 @@ class Snapshot:
     hosts: list[LiveHost] = attrs.Factory(list)
 
 
+class OpenStall(NamedTuple):
+    """A process whose queues on one GPU have been stopped since `since_ns`."""
+
+    header: Header
+    life: Life
+    gpu_id: int
+    since_ns: int
+
+
 class Count(NamedTuple):
     """A rise of one total by `amount`, which is more than 0. A stall rises once it has ended.
 

@@ -93,14 +93,18 @@ class Facts:
             return home.coverage.asked_for(kind)
         return home.coverage.sees(kind, life.pid, life.description)
 
-    def observed_ns(self, life: Life) -> int:
-        """Return for how long a process was both alive and traced."""
+    def lifetime(self, life: Life) -> tuple[int, int]:
+        """Return the widest times between which a process may have been alive."""
         first_ns = max(life.since_ns, life.start_ns or 0)
         last_ns = HUGE if life.exit_ns is None else life.exit_ns
         holders = life.machine.lives[life.pid]
         if life.exit_ns is None and life is not holders[-1]:
             last_ns = holders[holders.index(life) + 1].since_ns
-        return self.windows[life.machine].held_ns(sane(first_ns), sane(last_ns))
+        return sane(first_ns), sane(last_ns)
+
+    def observed_ns(self, life: Life) -> int:
+        """Return for how long a process was both alive and traced."""
+        return self.windows[life.machine].held_ns(*self.lifetime(life))
 
 
 class ProcessFacts:

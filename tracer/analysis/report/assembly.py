@@ -14,7 +14,7 @@ from tracer.analysis import registry, wording
 from tracer.analysis.findings import xnack
 from tracer.analysis.findings.facts import Facts, ProcessFacts
 from tracer.analysis.processes import Life, Machine
-from tracer.analysis.report import blind_spots, summary, verdict
+from tracer.analysis.report import blind_spots, groups, summary, verdict
 from tracer.analysis.report.results import (
     Finding,
     HostReport,
@@ -97,6 +97,9 @@ class Assembly:
         for fold in state.folds:
             fields.update(fold.report_fields(facts))
         report = Report(**fields)
+        if state.by is not None:
+            found = groups.group(state.by, report, facts)
+            report = attrs.evolve(report, groups=found, grouped_by=state.by)
         return attrs.evolve(report, summary=summary.summarise(report, facts))
 
     def _has_missed_events(self) -> bool:

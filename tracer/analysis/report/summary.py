@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from tracer.analysis import wording
 from tracer.analysis.findings import job_death, xnack
 from tracer.analysis.findings.facts import Facts, ProcessFacts
-from tracer.analysis.report import verdict
+from tracer.analysis.report import groups, verdict
 from tracer.analysis.report.results import ProcessReport, Report
 from tracer.text import MILLISECOND_NS, SECOND_NS, format_duration, format_share, plural
 
@@ -24,7 +24,12 @@ _WORKERS = ("uncovered-workers", "partial-coverage")
 def summarise(report: Report, facts: Facts) -> str:
     """Return the summary of a report that has everything else."""
     sentences = [job_death.interruption(facts)]
-    if report.findings:
+    leaders = groups.lead(report, facts) if report.grouped_by else None
+    if leaders:
+        sentences.append(leaders)
+        if report.blind_spots:
+            sentences.append(f"{report.blind_spots[0].reason}.")
+    elif report.findings:
         first, *others = report.findings
         sentences.append(f"{first.title}.")
         if first.id == "job-killed" and others:

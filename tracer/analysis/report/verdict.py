@@ -5,10 +5,11 @@ from collections.abc import Hashable, Iterable, Sequence
 import attrs
 
 from tracer.analysis.report.results import Finding, ProcessReport
+from tracer.logs.incidents import FATAL
 from tracer.text import format_duration, plural
 
 # These stop a job, so they come before whatever only slows it. Each tier keeps its rules' order.
-_TIERS = (("job-killed",), ("gpu-reset",), ("vm-fault",), ("stuck-restore",))
+_TIERS = (("job-killed",), FATAL, ("stuck-restore",))
 _TIER_OF = {id_: tier for tier, ids in enumerate(_TIERS) for id_ in ids}
 # The notes that say that some events could not be seen at all.
 BLIND = (

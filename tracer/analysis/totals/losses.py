@@ -65,6 +65,13 @@ class Losses(Fold):
         """Whether records that totals are made of may be among those lost."""
         return any(place.kinds is None or _COUNTED & set(place.kinds) for place in self._losses)
 
+    def may_lack(self, machine: Machine, kind: type[records.Record]) -> bool:
+        """Return whether records of a kind from this machine may be among those lost."""
+        return any(
+            place.machine in (machine, None) and (place.kinds is None or kind.kind in place.kinds)
+            for place in self._losses
+        )
+
     def report_fields(self, facts: "Facts") -> Fields:
         return {"losses": tuple(self._losses.values())}
 
