@@ -176,7 +176,9 @@ def _by_cause(rows: _Rows, report: Report, facts: Facts) -> None:
 def _by_day(rows: _Rows, report: Report, facts: Facts) -> None:
     for trace in facts.state.traces.values():
         if trace.start_ns is not None:
-            first, last = (day_of(trace.header.unix_ns(ns)) for ns in (trace.start_ns, trace.end_ns))
+            first, last = (
+                day_of(trace.header.unix_ns(ns)) for ns in (trace.start_ns, trace.end_ns)
+            )
             for day in range(first, min(max(last, first), first + MAX_DAYS) + 1):
                 row = rows[day_name(day)]
                 row.machines[trace.machine] = None
