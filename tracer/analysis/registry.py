@@ -3,6 +3,7 @@
 from tracer.analysis.findings import earlier_stall, job_death, paging_rules, slow_marks, stall_rules
 from tracer.analysis.findings.facts import Rule, each_process
 from tracer.analysis.totals import incident_fold
+from tracer.analysis.totals.causes import StallCauses
 from tracer.analysis.totals.counters import PerfCounters
 from tracer.analysis.totals.days import Days
 from tracer.analysis.totals.driver_counters import DriverCounters
@@ -11,6 +12,7 @@ from tracer.analysis.totals.host_context import HostContext
 from tracer.analysis.totals.losses import Losses
 from tracer.analysis.totals.marks import Marks
 from tracer.analysis.totals.paging import Paging
+from tracer.analysis.totals.stall_clues import StallClues
 from tracer.analysis.totals.stalls import Stalls
 from tracer.analysis.totals.work import Work
 
@@ -20,6 +22,8 @@ FOLDS: tuple[type[Fold], ...] = (
     HostContext,
     Stalls,
     Days,
+    StallCauses,
+    StallClues,
     Paging,
     DriverCounters,
     PerfCounters,

@@ -24,12 +24,11 @@ from tracer.analysis.report.results import (
     Report,
 )
 from tracer.analysis.totals.activity import LONGEST
+from tracer.analysis.totals.causes import StallCauses
 from tracer.analysis.totals.driver_counters import DriverCounters
 from tracer.analysis.totals.fold import Fold
 from tracer.analysis.totals.losses import Losses
-from tracer.analysis.totals.paging import Paging
-from tracer.analysis.totals.stalls import IS_EXITED, IS_OPEN, Episodes
-from tracer.analysis.totals.tables import Ints
+from tracer.analysis.totals.stalls import IS_EXITED, IS_OPEN
 from tracer.records.coverage import Coverage
 
 if TYPE_CHECKING:
@@ -39,7 +38,7 @@ MAX_RANGES = 20
 
 
 class Assembly:
-    """Builds a report. `lives` and `machines` are in the order of its `processes` and `hosts`."""
+    """Builds a report from what a `State` has so far."""
 
     def __init__(self, state: "State") -> None:
         state.flush()
@@ -53,24 +52,6 @@ class Assembly:
         facts.hosts = {machine: self._host(machine) for machine in state.hosts}
         cases = [ProcessFacts(facts, life, self._process(life)) for life in self._listed()]
         facts.processes = sorted(cases, key=lambda case: -verdict.time_lost(case.process))
-        self.lives = [case.life for case in facts.processes]
-        self.machines = list(state.hosts)
-        self.ranges = facts.ranges
-        self._windows = facts.windows
-
-    def episodes(self, life: Life) -> Episodes:
-        """Return a process's stalls."""
-        return self.facts.all_episodes(life)
-
-    def extents(self, life: Life) -> tuple[Ints, Ints]:
-        """Return where each range that the process moved begins and ends, in order."""
-        return self.facts.places.search.extents(life.index)
-
-    def busy(self, life: Life) -> tuple[int, int]:
-        """Return when its first and last migration began or, if it had none, its faults."""
-        times = self._state.fold(Paging).migration_times(life)
-        times += (ns for hot in self.ranges[life.index] for ns in (hot.first_ns, hot.last_ns))
-        return min(times), max(times)
 
     def report(self, *, complete: bool) -> Report:
         """Return the report. `complete` says whether all the inputs could be read whole."""
@@ -180,9 +161,11 @@ class Assembly:
         starts, ends, retries, flags = self.facts.all_episodes(life)
         memory = state.hosts[life.machine].memory
         origin_ns = self.facts.hosts[life.machine].start_ns or 0
+        causes = state.fold(StallCauses)
         found = []
         for row in np.argsort(starts - ends, kind="stable")[:LONGEST].tolist():
             start_ns, its_flags = int(starts[row]), int(flags[row])
+            cause = causes.cause_of(life, start_ns)
             stall = LongStall(
                 time_ns=start_ns,
                 offset_ns=start_ns - origin_ns,
@@ -192,6 +175,9 @@ class Assembly:
                 outcome=_outcome(its_flags),
                 host_activity=memory.rises(starts[row : row + 1], ends[row : row + 1]),
                 kernel=state.activity.running.get((life.index, start_ns)),
+                cause=cause.cause if cause else None,
+                culprit_pid=cause.culprit_pid if cause else None,
+                culprit_name=cause.culprit_name if cause else None,
             )
             found.append(stall)
         return tuple(found)

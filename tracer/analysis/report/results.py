@@ -1,10 +1,13 @@
 """What an analysis found. The fields are those of `report --json`; None was not measured."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import attrs
 
 from tracer.records.header import Gpu
+
+if TYPE_CHECKING:
+    from tracer.analysis.charts.results import Charts
 
 
 @attrs.frozen(kw_only=True)
@@ -111,7 +114,8 @@ class LongStall:
     """A time in which a process's queues were stopped on at least one GPU.
 
     `offset_ns` counts from the start of its host's trace. `host_activity` has the memory
-    counters that rose meanwhile, and `kernel` is one that was running.
+    counters that rose meanwhile, and `kernel` is one that was running. `cause` and its culprit are
+    None unless the kernel's probes recorded them.
     """
 
     time_ns: int
@@ -122,6 +126,9 @@ class LongStall:
     outcome: str
     host_activity: dict[str, int] | None
     kernel: str | None
+    cause: str | None = None
+    culprit_pid: int | None = None
+    culprit_name: str | None = None
 
 
 @attrs.frozen(kw_only=True)
@@ -323,7 +330,10 @@ class SampleTotal:
 
 @attrs.frozen(kw_only=True)
 class HostReport:
-    """One boot of one host. `duration_ns` leaves out the time between its recordings."""
+    """One boot of one host. `duration_ns` leaves out the time between its recordings.
+
+    `kernel_log_read` says that an incident which only the kernel log shows would have been seen.
+    """
 
     host: str | None
     start_ns: int | None
@@ -339,6 +349,7 @@ class HostReport:
     counters: tuple[CounterTotal, ...]
     samples: tuple[SampleTotal, ...]
     versions: Versions = attrs.field(factory=Versions)
+    kernel_log_read: bool = False
 
 
 @attrs.frozen(kw_only=True)
@@ -359,6 +370,7 @@ class Report:
     `complete` says that no input was cut short or damaged. With `lower_bounds`, events are or may
     be missing for that or another reason. `blind_spots` are what could not be seen at all.
     `groups` has the totals of each job, host, cause or day, if `grouped_by` names one of those.
+    `charts` is what the page draws, if that was asked for. It is not in the JSON.
     """
 
     summary: str
@@ -375,11 +387,18 @@ class Report:
     groups: tuple[Group, ...] = ()
     grouped_by: str | None = None
     blind_spots: tuple[BlindSpot, ...] = ()
+    charts: "Charts | None" = attrs.field(default=None, eq=False, repr=False)
 
     def to_dict(self) -> dict[str, Any]:
         """Return what `report --json` prints, as dicts, lists and plain values."""
         plain: dict[str, Any] = _plain(self)
         return plain
+
+    def _repr_html_(self) -> str:
+        """Show the report as its page in Jupyter."""
+        from tracer.views.report import page  # which imports this module
+
+        return page.embedded(self)
 
 
 def _plain(value: Any) -> Any:
@@ -389,4 +408,5 @@ def _plain(value: Any) -> Any:
         return [_plain(item) for item in value]
     if isinstance(value, dict):
         return dict(value)
-    return {field.name: _plain(getattr(value, field.name)) for field in attrs.fields(type(value))}
+    names = (field.name for field in attrs.fields(type(value)) if field.name != "charts")
+    return {name: _plain(getattr(value, name)) for name in names}

@@ -32,6 +32,7 @@ _REMEDIES = {
     "driver": "Its queue holds 1 to 8 KiB: record with --realtime, or with fewer --events.",
     "sink": "Write to a faster disk, or record fewer --events.",
     "perf": "Sample less often.",
+    "marks": "Make fewer marks, with less than 4 KiB of values each.",
 }
 
 

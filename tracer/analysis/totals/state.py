@@ -11,7 +11,7 @@ are then folded in a round:
 """
 
 from collections.abc import Callable, Hashable
-from typing import Protocol, TypeVar
+from typing import Protocol, TypeVar, cast
 
 import numpy as np
 
@@ -85,6 +85,7 @@ class State:
         self.with_events: set[int] = set()  # the processes of which the driver said something
         self.folds: list[Fold] = []
         self._handlers: dict[type[records.Record], list[Callable[[Chunk], None]]] = {}
+        self._by_class: dict[type[Fold], Fold] = {}
         self._overlaps = Overlaps()
         self._waiting: dict[HeldTrace, None] = {}
         self._weight = 0
@@ -96,12 +97,13 @@ class State:
     def add_fold(self, fold: Fold) -> None:
         """Add a fold that only this analysis has. It sees the batches that come afterwards."""
         self.folds.append(fold)
+        self._by_class[type(fold)] = fold
         for kind, handler in fold.handlers().items():
             self._handlers.setdefault(kind, []).append(handler)
 
     def fold(self, kind: type[_Fold]) -> _Fold:
         """Return this analysis's fold of a class."""
-        return next(fold for fold in self.folds if isinstance(fold, kind))
+        return cast(_Fold, self._by_class[kind])
 
     @property
     def stalls(self) -> Stalls:
