@@ -1,21 +1,19 @@
 """Whatever values a recording holds, every view is made, and prints only text."""
 
-import contextlib
 import json
 import typing
 
+import attrs
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from support.report import HOSTILE, paired
 from tracer import Batch, Gpu
-from tracer.analysis import Live
-from tracer.analysis.report.assembly import Assembly
-from tracer.analysis.totals.state import State
+from tracer.analysis import Live, analyse
+from tracer.analysis.process_stalls import ProcessStalls
 from tracer.records.kfd import SPANS
 from tracer.records.schema import KINDS, fields
 from tracer.views.report import comparison, page, screen
-from tracer.views.report.spool import Spool
 
 EDGES = {
     "i4": [1, 1, 2, -1, 2**31 - 1, 1 - 2**31],
@@ -61,20 +59,38 @@ HEADERS = st.fixed_dictionaries(
 )
 
 
+# What these hold is a moment or a name from the input, and not a total.
+NOT_TOTALS = {"pid", "namespace_pid", "culprit_pid", "rank", "exit_status", "signal", "pids"}
+NOT_TOTALS |= {"time_ns", "unix_ns", "start_unix_ns", "end_ns", "offset_ns", "values"}
+
+
+def negative_totals(value, name=None):
+    if isinstance(value, dict):
+        for key in value.keys() - NOT_TOTALS:
+            yield from negative_totals(value[key], key)
+    elif isinstance(value, list):
+        for item in value:
+            yield from negative_totals(item, name)
+    elif isinstance(value, int) and value < 0:
+        yield name, value
+
+
 @settings(max_examples=60)
-@given(st.lists(RECORDS, min_size=15, max_size=60), HEADERS, st.sampled_from([None, 1, 2**63 - 1]))
-def test_every_view_survives(records, header, end):
+@given(st.lists(RECORDS, min_size=15, max_size=60), HEADERS, st.sampled_from([None, 1, 2**63 - 1]), st.sampled_from([None, "job", "host", "cause", "day"]))
+def test_every_view_survives(records, header, end, by):
     batches = paired([r for r in records if type(r) not in SPANS], end=end, **header)
     batches.append(Batch([r for r in records if type(r) in SPANS], header=batches[0].header))
-    with contextlib.closing(Spool()) as spool:
-        state, live = State(spool), Live()
-        for batch in batches:
-            state.add(batch)
-            live.add(batch)
-        assembly = Assembly(state)
-        report = assembly.report(complete=True)
-        assert "<img" not in page.render(report, state, assembly, spool)
-    live.snapshot()
+    report = analyse(batches, by=by, charts=True)
+    assert "<img" not in page.render(report)
+    counts = []
+    live, stalls = Live(on_count=counts.append), ProcessStalls()
+    for batch in batches:
+        live.add(batch)
+        stalls.add(batch)
+    assert all(count.amount > 0 for count in counts)
+    assert all((row.duration_ns or 0) >= 0 for row in stalls.finish())
+    assert all(min(attrs.astuple(p.totals)[:2]) >= 0 for p in live.snapshot().processes)
+    assert list(negative_totals(report.to_dict())) == []
     json.dumps(report.to_dict(), allow_nan=False)
     fitted = screen.fitted(report, width=80, height=22)
     rest = *screen.full(report, width=40), *screen.short(report, width=80)

@@ -1,6 +1,6 @@
 """The list of folds and the list of rules. A new one costs a file of its own, and a line here."""
 
-from tracer.analysis.findings import earlier_stall, job_death, paging_rules, slow_marks, stall_rules
+from tracer.analysis.findings import earlier_stall, incident_rules, job_death, paging_rules, slow_marks, stall_rules
 from tracer.analysis.findings.facts import Rule, each_process
 from tracer.analysis.totals import incident_fold
 from tracer.analysis.totals.causes import StallCauses
@@ -35,7 +35,7 @@ FOLDS: tuple[type[Fold], ...] = (
 # `verdict.ranked` puts the findings in order, and keeps this one among equals.
 RULES: tuple[Rule, ...] = (
     job_death.find,
-    incident_fold.find,
+    incident_rules.find,
     each_process(earlier_stall.diagnose),
     each_process(stall_rules.diagnose),  # type: ignore[arg-type,unused-ignore]
     each_process(paging_rules.diagnose),  # type: ignore[arg-type,unused-ignore]

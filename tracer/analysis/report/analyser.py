@@ -53,7 +53,9 @@ class Analysis:
         return Assembly(self._state).report(complete=complete)
 
 
-def analyse(batches: Iterable[Batch] | HasBatches, *, by: Grouping | None = None, charts: bool | None = None) -> Report:
+def analyse(
+    batches: Iterable[Batch] | HasBatches, *, by: Grouping | None = None, charts: bool | None = None
+) -> Report:
     """Return the report on a recording from `tracer.read`, or on any paired batches.
 
     With `by`, the report has the totals of each "job", "host", "cause" or "day" as its `groups`.

@@ -21,7 +21,7 @@ from tracer.analysis.processes import LIFECYCLE, Machine, Processes
 from tracer.analysis.totals.activity import Activity
 from tracer.analysis.totals.fold import NO_OWNER, Chunk, Fold
 from tracer.analysis.totals.host_memory import Memory
-from tracer.analysis.totals.incidents import Incidents
+from tracer.analysis.totals.incident_fold import is_crash_log
 from tracer.analysis.totals.mappings import Mappings
 from tracer.analysis.totals.ranges import Ranges
 from tracer.analysis.totals.samples import Culprits
@@ -68,8 +68,11 @@ class Host:
     def __init__(self) -> None:
         self.traces: list[HeldTrace] = []
         self.memory = Memory()
-        self.incidents = Incidents()
         self.settings: dict[str, str] = {}
+
+    def main_traces(self) -> list[HeldTrace]:
+        """Return the traces without any saved log beside them, which may span days untraced."""
+        return [trace for trace in self.traces if not is_crash_log(trace.header)] or self.traces
 
 
 class State:
