@@ -76,7 +76,12 @@ def negative_totals(value, name=None):
 
 
 @settings(max_examples=60)
-@given(st.lists(RECORDS, min_size=15, max_size=60), HEADERS, st.sampled_from([None, 1, 2**63 - 1]), st.sampled_from([None, "job", "host", "cause", "day"]))
+@given(
+    st.lists(RECORDS, min_size=15, max_size=60),
+    HEADERS,
+    st.sampled_from([None, 1, 2**63 - 1]),
+    st.sampled_from([None, "job", "host", "cause", "day"]),
+)
 def test_every_view_survives(records, header, end, by):
     batches = paired([r for r in records if type(r) not in SPANS], end=end, **header)
     batches.append(Batch([r for r in records if type(r) in SPANS], header=batches[0].header))

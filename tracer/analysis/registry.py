@@ -1,6 +1,13 @@
 """The list of folds and the list of rules. A new one costs a file of its own, and a line here."""
 
-from tracer.analysis.findings import earlier_stall, incident_rules, job_death, paging_rules, slow_marks, stall_rules
+from tracer.analysis.findings import (
+    earlier_stall,
+    incident_rules,
+    job_death,
+    paging_rules,
+    slow_marks,
+    stall_rules,
+)
 from tracer.analysis.findings.facts import Rule, each_process
 from tracer.analysis.totals import incident_fold
 from tracer.analysis.totals.causes import StallCauses

@@ -65,7 +65,9 @@ class Facts:
     def __init__(self, state: "State") -> None:
         self.state = state
         self.several_hosts = len(state.hosts) > 1
-        self.windows = {machine: Windows.of(host.main_traces()) for machine, host in state.hosts.items()}
+        self.windows = {
+            machine: Windows.of(host.main_traces()) for machine, host in state.hosts.items()
+        }
         self.places = Places(state)
         self.ranges: dict[int, list[HotRange]] = {}  # by process, the hottest first
         self.hosts: dict[Machine, HostReport] = {}

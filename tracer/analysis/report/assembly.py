@@ -117,7 +117,9 @@ class Assembly:
     def _host(self, machine: Machine) -> HostReport:
         starts, ends = self.facts.windows[machine]
         start_ns = int(starts[0]) if len(starts) else None
-        traces = sorted(self._state.hosts[machine].main_traces(), key=lambda trace: trace.start_ns or 0)
+        traces = sorted(
+            self._state.hosts[machine].main_traces(), key=lambda trace: trace.start_ns or 0
+        )
         # A log beside a recording knows less about the host than the recording does.
         header = next((trace.header for trace in traces if trace.header.gpus), traces[0].header)
         fields: dict[str, Any] = {
