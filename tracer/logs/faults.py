@@ -71,7 +71,7 @@ class Fault:
             return
         self.client = fields.get("client", self.client)
         self.access = fields.get("access", self.access)
-        if "rw" in fields:
+        if "rw" in fields and (self.permissions or self.client):  # else the status was empty
             self.access = "write" if int(fields["rw"], 16) else "read"
         if "permissions" in fields:
             self.permissions = int(fields["permissions"], 16)
@@ -131,8 +131,6 @@ class Fault:
             return "hardware"
         if self.vmid == 0:
             return "driver"  # no process runs in that address space
-        if self.reason == "MEMORY_APERTURE_VIOLATION":
-            return "job"
         if self.unit == SHADER and self.walker_error is False:
             return "job"
         if self.unit in (COMMAND_PROCESSOR, COPY_ENGINE) and self.walker_error:

@@ -123,12 +123,12 @@ class Incident:
 
     @property
     def fault(self) -> Fault:
-        """The details of the burst's first fault, completed by the next where a paste cut it."""
-        if not self.faults:
-            return Fault()
-        first = next((each for each in self.faults if each.client), self.faults[0])
-        addresses = (each.address for each in self.faults if each.address is not None)
-        return attrs.evolve(first, address=next(addresses, None))
+        """The details of the burst's first fault, or of the next where a paste has cut it."""
+        return max(
+            self.faults,
+            key=lambda fault: (fault.client is not None, fault.address is not None),
+            default=Fault(),
+        )
 
     @property
     def address(self) -> int | None:
@@ -183,6 +183,8 @@ class Incident:
             return ", and recovered"
         if "failed" in self.facts:
             return ", and did not recover"
+        if "resuming" in self.facts:
+            return ", and was starting again when last seen"
         return "" if self.recovered is None else ", and no recovery was seen"
 
     @property
@@ -232,6 +234,8 @@ def _vm_fault(incident: Incident) -> str:
         actor = f"On {incident.gpu}, {actor}"
     elif fault.unit:
         actor = _capital(actor)
+    if fault.gpu_is_gone:
+        return f"{actor} faulted, with the GPU no longer answering on the PCIe bus"
     if fault.address is None and fault.problem is None:
         return f"{actor} made a forbidden memory access"
     verb = {"read": "read from", "write": "wrote to"}.get(fault.access or "", "faulted on")

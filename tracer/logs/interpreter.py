@@ -7,8 +7,8 @@ is about. GPUs are told apart by PCI address, since their lines interleave.
 Two kinds of first line are held back. A fault's waits for the next line, which names its process
 and so decides its burst. A hung task's waits for a stack frame that is the driver's.
 
-A GPU that is being reset answers nothing, so the hangs that it reports meanwhile are
-after-effects. They become lines of the reset, and no incidents.
+A GPU that is being reset answers nothing, so the hangs and faults that it reports meanwhile are
+after-effects, and no incidents.
 """
 
 import re
@@ -20,7 +20,7 @@ import attrs
 from tracer.logs import patterns
 from tracer.logs.faults import Fault
 from tracer.logs.incident import Incident, Witness
-from tracer.logs.incident_list import IncidentList, is_same_gpu
+from tracer.logs.incident_list import CLOCK_SLACK_NS, IncidentList, is_same_gpu
 from tracer.logs.patterns import Message, Role
 from tracer.logs.versions import BootFacts
 from tracer.records import KernelLog
@@ -50,7 +50,7 @@ _RESET_SOURCES = {
     "5": "user trigger",
     "6": "user queue hang",
 }
-_FACTS = ("block", "buffer", "hot", "seconds", "total", "vram_lost")
+_FACTS = ("block", "buffer", "hot", "resuming", "seconds", "total", "vram_lost")
 _ALARMING = re.compile(
     r"(?i)\b(?:error|fail(?:ed|ure)?|fault|fatal|timeout|timed out|illegal)\b|_FAULT"
 )
@@ -181,6 +181,12 @@ class Interpreter:
     def _record_fault(self, fault: _OpenFault) -> None:
         if fault.incident or not fault.is_proven:
             return
+        reset = self._reset_under_way(fault.draft)
+        if reset and reset.recovered is False and self._witness.channel != "runtime":
+            time_ns = fault.draft.time_ns
+            if time_ns is not None and _is_within(reset.end_ns, time_ns, CLOCK_SLACK_NS):
+                fault.incident = reset  # the reset pulled the memory from under it
+                return
         known = self._incidents.find(fault.draft, self._witness)
         incident = fault.incident = self._record(fault.draft, known, 1)
         if fault.draft.pid is not None:
@@ -206,7 +212,7 @@ class Interpreter:
             _take_process(fault.draft, message.fields)
             self._keep_fault_line(fault, line)
             self._record_fault(fault)
-            if fault.incident and fault.incident.pid is None:
+            if fault.incident and fault.incident.pid is None and fault.incident.id == "vm-fault":
                 _take_process(fault.incident, message.fields)
         elif latest and latest.id == "ring-timeout":
             if latest.pid is None:
@@ -274,21 +280,35 @@ class Interpreter:
     def _advance_reset(self, reset: Incident, role: Role, line: KernelLog) -> None:
         if role is Role.OCCURS:
             reset.facts["begun"] = "yes"
+            self._locate_hang(reset, line)
         if role is Role.FAILED:
             reset.facts["failed"] = "yes"
-        if line.source != "runtime":  # which is not told how a reset ends
-            reset.recovered = bool(reset.recovered)
         if role is Role.RECOVERED:
             finish_reset(self._incidents, reset, self._witness)
+        elif not reset.recovered and line.source != "runtime":  # which is not told how it ends
+            is_undecided = "resuming" in reset.facts and "failed" not in reset.facts
+            reset.recovered = None if is_undecided else False
+
+    def _locate_hang(self, reset: Incident, line: KernelLog) -> None:
+        """Before Linux 6.12 a hang's lines name no GPU. The reset that follows at once does."""
+        hang = self._latest.get(None)
+        if hang is None or hang.id not in _HANGS or hang.pci_address or hang.recovered:
+            return
+        if _is_within(hang.end_ns, line.time_ns, CLOCK_SLACK_NS):
+            hang.pci_address = reset.pci_address
+            self._incidents.changed[hang] = None
+
+    def _reset_under_way(self, draft: Incident) -> Incident | None:
+        """Return the reset of a line's GPU that this log saw begin, and has not seen end."""
+        step = attrs.evolve(draft, id="gpu-reset", cause=None)
+        reset = self._incidents.find_reset_under_way(step, self._witness)
+        return reset if reset and self._witness in reset.witnesses and not reset.recovered else None
 
     def _failure_behind(self, draft: Incident, role: Role) -> Incident | None:
         """Return the incident that this line is a mere after-effect of."""
-        if draft.id in _HANGS:
-            reset = self._incidents.find_reset_under_way(
-                attrs.evolve(draft, id="gpu-reset", cause=None), self._witness
-            )
-            if reset and self._witness in reset.witnesses and not reset.recovered:
-                return reset
+        reset = self._reset_under_way(draft) if draft.id in _HANGS else None
+        if reset:
+            return reset
         is_freed_buffer = draft.id == "queue-buffer-freed"
         if role is Role.FOLLOWS and self._incidents.find(draft, self._witness):
             return None

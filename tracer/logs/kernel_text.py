@@ -16,7 +16,7 @@ from collections.abc import Iterator, Sequence
 from tracer.logs import patterns, spellings
 from tracer.logs.boots import Boot
 from tracer.logs.lines import line_at, lines_with, skip_blank_lines
-from tracer.logs.patterns import Role
+from tracer.logs.patterns import Pattern, Role
 from tracer.logs.spellings import Line
 from tracer.records import KernelLog, Lost
 from tracer.records.batch import Batch
@@ -203,8 +203,15 @@ def _vote(first: Line, second: Line) -> int:
     if second.delta_ns:
         later = second.delta_ns
     if not later and first.message and second.message:
-        # The table lists the messages of one incident in the order in which they are printed.
-        one, other = first.message.pattern, second.message.pattern
-        if one.id and one.id == other.id:
-            later = _RANKS.get(id(other), 0) - _RANKS.get(id(one), 0)
+        later = _order_in_table(first.message.pattern, second.message.pattern)
     return (later > 0) - (later < 0)
+
+
+def _order_in_table(one: Pattern, other: Pattern) -> int:
+    """The table lists the messages of one incident in the order in which they are printed."""
+    roles = {one.role, other.role}
+    # In a burst, a first line stands next to the last line of the occurrence before it.
+    is_ambiguous = Role.OCCURS in roles and Role.PROCESS not in roles
+    if one.id is None or one.id != other.id or is_ambiguous:
+        return 0
+    return _RANKS.get(id(other), 0) - _RANKS.get(id(one), 0)

@@ -80,6 +80,10 @@ _FAULTS = (
         rf"(?:, for process {_TASK})?)?",
     ),
     Pattern("vm-fault", Role.OCCURS, rf"GPU fault detected: \d+ {_HEX}(?: for process {_TASK})?"),
+    # After a ring's timeout, the same words name the process whose work it was.
+    Pattern(
+        "vm-fault", Role.PROCESS, rf"(?:(?:for|in|Process information:) process|Process) {_TASK}"
+    ),
     Pattern(
         "vm-fault", Role.SHOWS, rf"(?:in page starting at address|at page) (?P<address>{_HEX}) from"
     ),
@@ -101,7 +105,6 @@ _FAULTS = (
         rf"VM fault \({_HEX}, vmid (?P<vmid>\d{{1,3}})(?:, pasid \d+)?\) "
         rf"at page (?P<page>{_NUMBER}), (?P<access>read|write) from (?:'(?P<client>\w{{1,4}})')?",
     ),
-    Pattern(None, Role.PROCESS, rf"(?:(?:for|in|Process information:) process|Process) {_TASK}"),
 )
 
 _RESETS = (
@@ -115,7 +118,7 @@ _RESETS = (
         r"(?:MODE[12]|BACO|GPU (?:smu |psp )?mode[12]) reset|ASIC reset failed"
         r"|resume of IP block <\w+> failed",
     ),
-    Pattern("gpu-reset", Role.SHOWS, r"GPU reset succeeded, trying to resume"),
+    Pattern("gpu-reset", Role.SHOWS, r"GPU reset succeeded, (?P<resuming>trying to resume)"),
     Pattern("gpu-reset", Role.SHOWS, r"(?P<vram_lost>VRAM is lost)"),
     Pattern("gpu-reset", Role.RECOVERED, r"GPU reset\(\d+\) succe"),
     Pattern(
@@ -312,6 +315,7 @@ RUNTIME = (
     Pattern(
         "queue-error", Role.OCCURS, r"aborting with error ?: (?P<cause>HSA_STATUS_ERROR\w{0,60})"
     ),
+    Pattern("queue-error", Role.OCCURS, r"Queue aborting with (?P<cause>status: 0x[0-9a-f]{1,8})"),
     Pattern(None, Role.PROCESS, r"Kernel Name: (?P<kernel>\S.{0,200})"),
 )
 KERNEL = (*_FAULTS, *_RESETS, *_HANGS, *_LIMITS, *_HARDWARE, *_BOOT)
@@ -327,7 +331,7 @@ KERNEL_KEYWORDS = (
     b"AER: ",
     b"Linux version",
 )
-RUNTIME_KEYWORDS = (b"by GPU node-", b"aborting with error", b"Kernel Name: ")
+RUNTIME_KEYWORDS = (b"by GPU node-", b"aborting with ", b"Kernel Name: ")
 
 _FROM_DRIVER = re.compile(r"amdgpu|amdkfd|^kfd[ :]|^\[TTM\]")
 

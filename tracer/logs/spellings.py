@@ -39,7 +39,7 @@ _PASTE_MARKS = re.compile(r"(?:\s*>)* ?(?:(?:[\w./-]+[:-])?\d+[:-](?!\d)|\s*\d+\
 _DRIVER_PREFIX = re.compile(r"amdgpu(?: [0-9a-f]{4}:|: )|\[drm[:\]]")
 _BOOT_MARK = re.compile(r"-- (?:Boot (?P<id>[0-9a-f]{32})|Reboot) --")
 _RUNTIME_START = re.compile(
-    r"Memory access fault|HW Exception|(?:Queue \w{1,18} )?aborting with|Kernel Name: "
+    r"Memory access fault|HW Exception|(?:Queue (?:\w{1,18} )?)?aborting with|Kernel Name: "
 )
 
 

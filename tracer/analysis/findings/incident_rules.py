@@ -26,7 +26,7 @@ _CONSEQUENCE_NS = 2 * MINUTE_NS + MINUTE_NS // 2
 _MAX_LOOK_BACK = 64
 # What each kind of incident can follow from.
 _CAUSED_BY = {
-    "scheduler-hang": ("vm-fault", "hardware-error", "smu-hang"),
+    "scheduler-hang": ("vm-fault", "hardware-error", "smu-hang", "ring-timeout"),
     "ring-timeout": ("vm-fault", "hardware-error", "smu-hang", "scheduler-hang"),
     "smu-hang": ("hardware-error",),
     "gpu-reset": ("vm-fault", "hardware-error", "smu-hang", "scheduler-hang", "ring-timeout"),
@@ -145,7 +145,7 @@ def _title(cases: Sequence[Case]) -> str:
     reset = next((each for each in first.consequences if each.id == "gpu-reset"), None)
     if reset and len(cases) == 1:
         title += f"; then {_reset_words(reset)}"
-    if first.facts.several_hosts and first.host.host:
+    if first.host.host and any(host.host != first.host.host for host in first.facts.hosts.values()):
         return f"{first.host.host}: {title}"
     return title
 
