@@ -80,6 +80,14 @@ def frameworks(session):
 
 
 @nox.session
+def scenarios(session):
+    """Every stall of known cause and every remedy, in the VM rig. CI runs a sample of them."""
+    install(session, "test")
+    env = {"KFD_TRACER_RIGS": "1", "KFD_TRACER_SWEEP": "1"}
+    run_pytest(session, "tests/causes/test_sweep.py", env=env)
+
+
+@nox.session
 def bench(session):
     """Speed, loss and memory beside their baselines. Name areas after --."""
     install(session, "test")

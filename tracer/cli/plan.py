@@ -22,6 +22,9 @@ class Plan:
     target: Literal["command", "pid", "all", "from"] = "all"
     command: tuple[str, ...] = ()
     pid: int | None = None
+    # Who runs the command and owns what is written, and which group may read that.
+    user: str | None = None
+    group: str | None = None
     # The file, folder or broker that is played back, if the target is "from".
     played_from: str | None = None
     duration_ns: int | None = None
@@ -74,6 +77,8 @@ def make_plan(
         except ValueError as error:
             raise click.UsageError(f"--events: {error}") from None
         plan.sources = [driver, host or sources.Host(), *plan.sources]
+        if not target.no_causes:
+            plan.sources.append(sources.Causes(invalidations=target.invalidations))
     elif not plan.sources:  # A broker has its source already.
         plan.strict = target.strict
         replay = sources.Replay(

@@ -3,14 +3,13 @@
 import contextlib
 import os
 import re
-import sys
 from collections.abc import Iterable
 from typing import ClassVar, TextIO
 
 import attrs
 import click
 
-from tracer import sinks
+from tracer import files, sinks
 from tracer.cli import declare, tracing, values
 from tracer.cli.declare import option
 from tracer.cli.options.fleet import FleetOptions
@@ -19,8 +18,8 @@ from tracer.cli.options.perf import PerfOptions
 from tracer.cli.options.plugins import PluginOptions
 from tracer.cli.options.runtime import RuntimeOptions
 from tracer.cli.options.target import TargetOptions
-from tracer.cli.plan import make_plan
-from tracer.errors import OutputError, remedy
+from tracer.cli.plan import Plan, make_plan
+from tracer.errors import OutputError
 from tracer.fleet import is_broker_url
 
 # A number may be pasted as our own lines print it, with a name and a # before it.
@@ -40,20 +39,23 @@ def _numbers(texts: Iterable[str], flag: str, example: str) -> list[int]:
     return numbers
 
 
-def _open(path: str, stack: contextlib.ExitStack, *others: str | None) -> TextIO:
-    """Appends, so that a wrong name loses nothing."""
-    from tracer.recording.merge import identity
-
-    if path == "-":
-        return sys.stdout
-    if any(
-        other == path or identity(other) == (identity(path) or ()) for other in filter(None, others)
-    ):
-        raise OutputError(f"{path} is also the input or the recording: choose another name")
-    try:
-        return stack.enter_context(open(path, "a", encoding="utf-8"))
-    except OSError as error:
-        raise OutputError(f"cannot write {path}: {remedy(error)}") from error
+def _open_lines(print_to: str | None, plan: Plan) -> contextlib.AbstractContextManager[TextIO]:
+    """Open the place where the lines go. A file is appended to, so a wrong name loses nothing."""
+    if print_to is None and plan.command:  # Standard output belongs to the command.
+        stream = files.standard_stream("stderr", remedy="give --print-to PATH")
+        return contextlib.nullcontext(stream)
+    if print_to is None or print_to == "-":
+        if plan.recording == "-":
+            raise click.UsageError("-o - takes standard output, so the lines need --print-to PATH")
+        stream = files.standard_stream("stdout", remedy="give --print-to PATH")
+        return contextlib.nullcontext(stream)
+    existing = files.identity(print_to)
+    for other in plan.played_from, plan.recording:
+        if other == print_to or (other and existing and files.identity(other) == existing):
+            raise OutputError(
+                f"{print_to} is also the input or the recording", remedy="choose another name"
+            )
+    return files.open_appending(print_to)
 
 
 @attrs.frozen(kw_only=True)
@@ -115,14 +117,7 @@ def command(
     plan = make_plan(target, perf, runtime, fleet, plugins)
     if output.output is not None:
         output.add_recording(plan, output.output)
-    if plan.recording == "-" and lines.print_to in (None, "-"):
-        raise click.UsageError("-o - takes standard output, so the lines need --print-to PATH")
-    with contextlib.ExitStack() as stack:
-        file = sys.stderr if plan.command else sys.stdout
-        if lines.print_to is not None:
-            file = _open(lines.print_to, stack, target.source, plan.recording)
-        elif file is None and plan.command:  # stdout is the command's
-            raise OutputError("stderr is closed: give --print-to PATH")
+    with _open_lines(lines.print_to, plan) as file:
         terminal = sinks.Terminal(
             file,
             json=lines.as_json,

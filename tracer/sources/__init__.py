@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 from tracer import lazy
 
 if TYPE_CHECKING:
+    from tracer.sources.causes import Causes
     from tracer.sources.counters import Counters
     from tracer.sources.host import Host
     from tracer.sources.kfd import Kfd
@@ -18,6 +19,7 @@ else:
         {
             "Kfd": "tracer.sources.kfd",
             "Replay": "tracer.sources.replay",
+            "Causes": "tracer.sources.causes",
             "Counters": "tracer.sources.counters",
             "Samples": "tracer.sources.samples",
             "Host": "tracer.sources.host",
@@ -26,4 +28,4 @@ else:
         },
     )
 
-__all__ = ["Counters", "Host", "Kfd", "Nats", "Replay", "Runtime", "Samples"]
+__all__ = ["Causes", "Counters", "Host", "Kfd", "Nats", "Replay", "Runtime", "Samples"]

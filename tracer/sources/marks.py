@@ -12,7 +12,7 @@ import sys
 
 import trio
 
-from tracer.host import forks
+from tracer.files import forks
 from tracer.marks import address, ring
 from tracer.marks.pairing import MarkPairer, lost_marks
 from tracer.runtime.link import Job

@@ -14,6 +14,7 @@ import pytest
 
 from tracer import analysis, sinks, sync
 from tracer.recording.reader import read
+from tracer.sources import Causes, Host, Kfd
 from tracer.testing.simulated_gpu import SimulatedGpu
 from tracer.testing.story import Story
 from tracer.trace.nursery import Source
@@ -65,6 +66,8 @@ class TraceGuard:
         if self._story is not None:
             sources = [SimulatedGpu(self._story, paced=False), *(sources or ())]
             self._story = Story()  # It is told only once.
+        elif sources is None:
+            sources = [Kfd(children=True), Host(), Causes()]
         self._traces += 1
         file = sinks.File(self.folder / f"{self._traces:04}.msgpack")
         self._running.enter_context(sync.open_trace(sources=sources, sinks=[file]))
@@ -74,7 +77,7 @@ class TraceGuard:
 def open_guard(
     folder: Path, *, sources: Sequence[Source] | None = None, story: Story | None = None
 ) -> Iterator[TraceGuard]:
-    """Trace the calling process into `folder`, with these sources or else the default ones."""
+    """Trace the calling process into `folder`, with these sources or else the usual ones."""
     guard = TraceGuard(folder, sources, story)
     with guard._running:
         guard._start()

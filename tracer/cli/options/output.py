@@ -12,10 +12,10 @@ from tracer.cli import values
 from tracer.cli.declare import option
 from tracer.cli.plan import Plan
 from tracer.errors import OutputError
+from tracer.files import identity
 from tracer.fleet import is_broker_url
 from tracer.host.processes import rank_in
 from tracer.recording.folder import host_name
-from tracer.recording.merge import identity
 from tracer.recording.reader import find_files
 
 

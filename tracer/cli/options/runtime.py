@@ -43,7 +43,8 @@ class RuntimeOptions:
     children: bool = option(
         "--children",
         is_flag=True,
-        help="Get the driver's events for the command's workers too, without root.",
+        help="Cover the command's workers without root. This is the default, and asking for it "
+        "makes a missing C part an error.",
     )
     runtime_buffer: int | None = option(
         "--runtime-buffer",
@@ -81,7 +82,6 @@ class RuntimeOptions:
             return
         from tracer.runtime import buffer
 
-        plan.covers_children = True
         try:
             source = sources.Runtime(
                 activity=self.records_activity,
@@ -100,6 +100,8 @@ class RuntimeOptions:
         if self.runtime_buffer is not None and not self.records_activity:
             raise click.UsageError("--runtime-buffer needs --runtime")
         if plan.target == "command":
+            if self.children and not plan.covers_children:
+                raise click.UsageError("give only one of --children and --no-children")
             return
         if self.gpu_counters:
             raise click.UsageError(needs_a_command("--gpu-counters"))

@@ -29,6 +29,28 @@ class TargetOptions:
         type=values.DURATION,
         help="Stop tracing after this long, such as 30s or 1h30m. A command is left running.",
     )
+    user: str | None = option(
+        "--user",
+        metavar="NAME",
+        help="As root, run the command as this user, who then owns the recording.",
+    )
+    no_children: bool = option(
+        "--no-children",
+        is_flag=True,
+        help="Without root, do not load the small library that covers the command's workers. "
+        "Their stalls are then not seen.",
+    )
+    no_causes: bool = option(
+        "--no-causes",
+        is_flag=True,
+        help="As root, do not probe Linux for who stopped the GPU's queues.",
+    )
+    invalidations: bool = option(
+        "--invalidations",
+        is_flag=True,
+        help="As root, also find which memory was hit and what kept a stall going. This costs "
+        "more.",
+    )
     events: tuple[str, ...] = option(
         "--events",
         metavar="KIND,...",
@@ -55,6 +77,24 @@ class TargetOptions:
     )
 
     def configure(self, plan: Plan) -> None:
+        self._check()
+        if self.command:
+            plan.target = "command"
+        elif self.pid is not None:
+            plan.target = "pid"
+        elif self.source is not None:
+            plan.target = "from"
+        plan.command = self.command
+        plan.pid = self.pid
+        plan.user = self.user
+        plan.covers_children = bool(self.command) and not self.no_children
+        plan.played_from = self.source
+        plan.duration_ns = self.duration_ns
+        plan.kinds_were_chosen = bool(self.events)
+        if self.events and "all" not in map(str.lower, values.split_commas(self.events)):
+            plan.kfd_kinds = values.parse_kinds(self.events, "--events")
+
+    def _check(self) -> None:
         targets = [
             bool(self.command),
             self.pid is not None,
@@ -69,20 +109,12 @@ class TargetOptions:
             raise click.UsageError(
                 "--events chooses what the driver sends, so --from cannot have it"
             )
-
-        if self.command:
-            plan.target = "command"
-        elif self.pid is not None:
-            plan.target = "pid"
-        elif self.source is not None:
-            plan.target = "from"
-        plan.command = self.command
-        plan.pid = self.pid
-        plan.played_from = self.source
-        plan.duration_ns = self.duration_ns
-        plan.kinds_were_chosen = bool(self.events)
-        if self.events and "all" not in map(str.lower, values.split_commas(self.events)):
-            plan.kfd_kinds = values.parse_kinds(self.events, "--events")
+        if self.user is not None and not self.command:
+            raise click.UsageError(needs_a_command("--user"))
+        if self.invalidations and self.no_causes:
+            raise click.UsageError("give only one of --invalidations and --no-causes")
+        if self.invalidations and self.source is not None:
+            raise click.UsageError("--invalidations probes this machine, so --from cannot have it")
 
 
 def needs_a_command(flag: str) -> str:
