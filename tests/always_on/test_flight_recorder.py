@@ -19,7 +19,7 @@ from tracer import Batch, End, records, sinks
 from tracer.recording import context
 from tracer.recording.context import Context
 from tracer.recording.folder import host_name
-from tracer.recording.gaps import Gaps
+from tracer.records.loss import Ledger
 
 PROCESS = records.Process(time_ns=0, pid=7, name="train", job="4242", start_ns=0)
 MAPPING = records.Mapping(time_ns=0, pid=7, address=4096, size_bytes=4096, path="/data")
@@ -217,7 +217,7 @@ def test_context_is_bounded_and_processes_outlast_mappings(monkeypatch):
 
 
 def test_gaps_keep_their_sum_within_a_bound():
-    gaps, one = Gaps("file"), header()
+    gaps, one = Ledger("file"), header()
     losses = [records.Lost(time_ns=n, where=f"w{n}", count=2) for n in range(1000)]
     gaps.add(Batch([*losses, *faults(0, 5)], header=one, end=End(time_ns=1)))
     (batch,) = gaps.take()

@@ -16,9 +16,9 @@ from support import TESTS, cli, json_lines, need_program, recordings
 from support.samples import every_kind
 from tracer import Batch, End, InputError, OutputError
 from tracer import records as r
+from tracer.files import Output
 from tracer.recording import frames
 from tracer.recording.encoder import Encoder
-from tracer.recording.output import Output
 from tracer.records.kfd import SPANS
 from tracer.records.schema import KINDS
 
@@ -81,7 +81,7 @@ def test_a_stock_reader_walks_the_frames(tmp_path):
             assert (magic, crc) == ("tracer", zlib.crc32(data[offset + 18 : offset + 18 + size]))
             offset += 18 + size
     header, records, end = bodies(path)
-    assert (offset, header["version"], end["type"]) == (len(data), [1, 0], "end")
+    assert (offset, header["version"], end["type"]) == (len(data), [1, 1], "end")
     column = records["tables"][0]["columns"]["time_ns"]
     assert (column["type"], column["data"]) == ("<i8", struct.pack("<2q", 5, 6))
 

@@ -6,11 +6,9 @@ another user's symbolic link.
 """
 
 from tracer.files.descriptors import (
-    close,
     discard_stdout,
     identity,
     is_being_written,
-    keep_from_children,
     standard_stream,
     write_all,
 )
@@ -34,7 +32,6 @@ __all__ = [
     "Output",
     "already_exists",
     "cannot_write",
-    "close",
     "discard_stdout",
     "files_in",
     "filling_folder",
@@ -42,7 +39,6 @@ __all__ = [
     "find_user",
     "identity",
     "is_being_written",
-    "keep_from_children",
     "open_appending",
     "open_folder",
     "partial_name",

@@ -1,6 +1,5 @@
-"""Files that are already open: the standard streams, a writer's lock, and forked children."""
+"""Files that are already open: the standard streams, and a writer's lock."""
 
-import contextlib
 import fcntl
 import os
 import select
@@ -68,32 +67,3 @@ def is_being_written(fd: int) -> bool:
     except OSError:  # a file system without locks
         return False
     return bool(_FLOCK.unpack(answer)[0] != fcntl.F_UNLCK)
-
-
-# A child that kept these would hold our locks, and keep a pipe's reader waiting.
-_not_for_children: set[int] = set()
-
-
-def keep_from_children(fd: int) -> int:
-    """Have a forked child let go of a descriptor. Close it with `close`."""
-    _not_for_children.add(fd)
-    return fd
-
-
-def close(fd: int) -> None:
-    """Close a descriptor that was given to `keep_from_children`."""
-    _not_for_children.discard(fd)
-    os.close(fd)
-
-
-def _let_go_in_child() -> None:
-    if not _not_for_children:
-        return
-    # The numbers stay taken, so that the objects which remember them can harm no other file.
-    with contextlib.suppress(OSError), open(os.devnull, "wb") as nowhere:
-        for fd in _not_for_children:
-            os.dup2(nowhere.fileno(), fd, inheritable=False)
-    _not_for_children.clear()
-
-
-os.register_at_fork(after_in_child=_let_go_in_child)

@@ -11,13 +11,8 @@ from collections.abc import Iterator
 from typing import BinaryIO, TextIO
 
 from tracer.errors import OutputError, from_os_error, next_step
-from tracer.files.descriptors import (
-    WRITER_LOCK,
-    close,
-    keep_from_children,
-    standard_stream,
-    write_all,
-)
+from tracer.files import forks
+from tracer.files.descriptors import WRITER_LOCK, standard_stream, write_all
 from tracer.files.places import FOLDER, Access, Place, os_error
 
 StrPath = str | os.PathLike[str]
@@ -73,25 +68,25 @@ class Output:
     def _open(self, force: bool, folder: int | None) -> None:
         if self.path == "-":
             standard_stream("stdout")
-            self._fd = keep_from_children(os.dup(1))
+            self._fd = forks.private(os.dup(1))
             return
         if folder is None:
             place = _place_of_file(self.path, force=force)
         else:
             place = Place(os.dup(folder), os.path.basename(self.path), follow=False)
         try:
-            self._fd = keep_from_children(place.open(_CREATE))
+            self._fd = forks.private(place.open(_CREATE))
         except FileExistsError:
             with place:
                 if _holds_data(place.mode()) and not force:
                     raise already_exists(self.path) from None
-                self._fd = keep_from_children(place.open(_WRITE))
+                self._fd = forks.private(place.open(_WRITE))
         except OSError:
             place.close()
             raise
         else:
             self._created = place
-            keep_from_children(place.folder)
+            forks.private(place.folder)
             self._access.apply(self._fd, self.path)
         with contextlib.suppress(OSError):  # without the lock, a reader takes it for cut short
             fcntl.fcntl(self._fd, fcntl.F_OFD_SETLK, WRITER_LOCK)
@@ -131,9 +126,9 @@ class Output:
             with contextlib.suppress(OSError):
                 if not os.fstat(fd).st_size:
                     os.unlink(self._created.name, dir_fd=self._created.folder)
-            close(self._created.folder)
+            forks.close(self._created.folder)
         try:
-            close(fd)  # where a network file system reports a full disk
+            forks.close(fd)  # where a network file system reports a full disk
         except OSError as error:
             raise self._failed(error) from error
 

@@ -1,19 +1,29 @@
-"""zstd for writing; zstd, gzip, xz and bzip2 for reading, in bounded steps and past damage."""
+"""zstd for writing; zstd, gzip, xz and bzip2 for reading, in bounded steps and past damage.
 
+All four formats are a series of members that can be decompressed alone. Each of our frames is one
+member, so after damage we search for the next member's magic number and carry on from there.
+"""
+
+import functools
 import sys
 import zlib
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 
 from tracer.errors import InputError
-from tracer.recording.frames import MAX_BODY, Effort
+from tracer.recording.frames import MAX_BODY, Effort, next_start
 
 ZSTD = b"\x28\xb5\x2f\xfd"
-GZIP, XZ, BZIP2 = b"\x1f\x8b\x08", b"\xfd7zXZ\0", b"BZh"
+GZIP = b"\x1f\x8b\x08"
+XZ = b"\xfd7zXZ\0"
+BZIP2 = b"BZh"
 MAGICS = (ZSTD, GZIP, XZ, BZIP2)
+
+_FIRST_INPUT_STEP = 2 << 10  # most members of a flight recorder are smaller
 _INPUT_STEP = 64 << 10
 _OUTPUT_STEP = 1 << 20
-_WINDOW_LOG = 27  # 128 MiB, which is also the zstd command's own limit
+_WINDOW_LOG = 27  # 128 MiB, which is also zstd's own limit
+_GZIP_WINDOW_BITS = 16 + zlib.MAX_WBITS
 
 
 def _zstd() -> Any:
@@ -24,8 +34,9 @@ def _zstd() -> Any:
     return zstd
 
 
-def compress(frame: bytes) -> bytes:
-    packed: bytes = _zstd().compress(frame, 1)
+def compress(frame: bytes, level: int = 1) -> bytes:
+    """Make one zstd member."""
+    packed: bytes = _zstd().compress(frame, level)
     return packed
 
 
@@ -33,8 +44,10 @@ class _Gzip:
     """zlib, with the interface that the other three share."""
 
     def __init__(self) -> None:
-        self._zlib = zlib.decompressobj(31)
-        self.eof, self.needs_input, self.unused_data = False, True, b""
+        self._zlib = zlib.decompressobj(_GZIP_WINDOW_BITS)
+        self.eof = False
+        self.needs_input = True
+        self.unused_data = b""
 
     def decompress(self, data: bytes, max_length: int) -> bytes:
         plain = self._zlib.decompress(self._zlib.unconsumed_tail + data, max_length)
@@ -43,20 +56,27 @@ class _Gzip:
         return plain
 
 
-def _decompressor(magic: bytes) -> tuple[Any, type[Exception]]:
+class Codec(NamedTuple):
+    """How to start on a member, and what it raises at damage."""
+
+    start: Callable[[], Any]
+    error: type[Exception]
+
+
+def codec(magic: bytes) -> Codec:
+    """Raises ImportError if this Python was built without the library."""
     if magic == ZSTD:
-        zstd = _zstd()
-        options = {zstd.DecompressionParameter.window_log_max: _WINDOW_LOG}
-        return zstd.ZstdDecompressor(options=options), zstd.ZstdError
+        return Codec(_zstd().ZstdDecompressor, _zstd().ZstdError)
     if magic == GZIP:
-        return _Gzip(), zlib.error
+        return Codec(_Gzip, zlib.error)
     if magic == XZ:
         import lzma
 
-        return lzma.LZMADecompressor(memlimit=1 << _WINDOW_LOG), lzma.LZMAError
+        start = functools.partial(lzma.LZMADecompressor, memlimit=1 << _WINDOW_LOG)
+        return Codec(start, lzma.LZMAError)
     import bz2
 
-    return bz2.BZ2Decompressor(), OSError
+    return Codec(bz2.BZ2Decompressor, OSError)
 
 
 class Inflater:
@@ -64,25 +84,25 @@ class Inflater:
 
     def __init__(self, name: str, magic: bytes) -> None:
         try:
-            _decompressor(magic)
+            self._codec = codec(magic)
         except ImportError as error:
             raise InputError(
-                f"{name} is compressed, and this Python lacks {error.name}: decompress it first"
+                f"{name} is compressed, and this Python lacks {error.name}",
+                remedy="decompress it first",
             ) from None
         self.is_cut = False  # the input ended inside a member
         self._magic = magic
         self._effort = Effort(name)
         self._member: Any = None
-        self._error: type[Exception] = Exception
         # A damaged member may swallow those after it, so its bytes are kept to be searched again.
         self._buffer = bytearray()
-        self._used = 0
+        self._used = 0  # of the buffer, by the member
         self._seeking = False
 
     def feed(self, data: bytes) -> Iterator[bytes | None]:
         self._effort.earn(len(data))
         self._buffer += data
-        return self._inflate()
+        return _gathered(self._inflate())
 
     def finish(self) -> Iterator[bytes | None]:
         while self._member and self._buffer.find(self._magic, 1) > 0:
@@ -93,23 +113,23 @@ class Inflater:
     def _inflate(self) -> Iterator[bytes | None]:
         buffer = self._buffer
         while self._used < len(buffer):
-            if not self._member:
-                if self._magic != ZSTD and not buffer[0]:  # padding, which their own tools allow
+            if not self._member and not buffer.startswith(self._magic):
+                if self._magic != ZSTD and buffer[0] == 0:  # padding, which their own tools allow
                     del buffer[: len(buffer) - len(buffer.lstrip(b"\0"))]
-                    continue
-                if not self._magic.startswith(buffer[: len(self._magic)]):
+                elif self._magic.startswith(buffer[: len(self._magic)]):
+                    return  # the rest of the magic number has yet to come
+                else:
                     yield from self._give_up()
-                    continue
-                if len(buffer) < len(self._magic):
-                    return
-                self._member, self._error = _decompressor(self._magic)
-            member, step = self._member, bytes(buffer[self._used : self._used + _INPUT_STEP])
+                continue
+            member = self._member = self._member or self._codec.start()
+            step_bytes = _INPUT_STEP if self._used else _FIRST_INPUT_STEP
+            step = bytes(buffer[self._used : self._used + step_bytes])
             self._used += len(step)
             try:
                 yield member.decompress(step, _OUTPUT_STEP)
                 while not member.eof and not member.needs_input:
                     yield member.decompress(b"", _OUTPUT_STEP)
-            except self._error:
+            except self._codec.error:
                 yield from self._give_up()
                 continue
             if member.eof:
@@ -121,9 +141,24 @@ class Inflater:
 
     def _give_up(self) -> Iterator[None]:
         self._effort.waste(self._used)
-        if (start := self._buffer.find(self._magic, 1)) < 0:
-            start = max(1, len(self._buffer) - len(self._magic) + 1)
-        del self._buffer[:start]
+        del self._buffer[: next_start(self._buffer, self._magic)]
         if self._member or not self._seeking:
             yield None
         self._member, self._used, self._seeking = None, 0, True
+
+
+def _gathered(parts: Iterator[bytes | None]) -> Iterator[bytes | None]:
+    """Join small parts, so that whoever takes them sees many frames at once."""
+    held: list[bytes] = []
+    held_bytes = 0
+    for part in parts:
+        if part is not None:
+            held.append(part)
+            held_bytes += len(part)
+        if held and (part is None or held_bytes >= _OUTPUT_STEP // 4):
+            yield b"".join(held)
+            held, held_bytes = [], 0
+        if part is None:
+            yield None
+    if held:
+        yield b"".join(held)

@@ -1,15 +1,14 @@
 """Batches in, frames out."""
 
+import math
 import os
 from collections.abc import Iterator
 from typing import Any
 
 import attrs
-import msgpack
 
 from tracer.errors import OutputError
-from tracer.recording import compression, frames, headers
-from tracer.recording import tables as columns
+from tracer.recording import bodies, compression, frames, headers, tables, times
 from tracer.records import Lost
 from tracer.records.batch import Batch
 from tracer.records.header import Header
@@ -19,10 +18,13 @@ FRAME_BYTES = 512 << 10
 
 
 @attrs.define
-class _Trace:
+class _Progress:
+    """How far one trace has been written."""
+
     name: str
     written: int = 0  # records so far, from which a reader counts those that it misses
-    announced: bool = False
+    latest_ns: int | None = None  # of those
+    announced: bool = False  # whether this file has its header
 
 
 class Encoder:
@@ -30,27 +32,37 @@ class Encoder:
 
     def __init__(self, compress: bool = False) -> None:
         self._compress = compress
-        self._traces: dict[Header, _Trace] = {}
+        self._traces: dict[Header, _Progress] = {}
 
     def encode(self, batch: Batch, *, repeated: bool = False) -> list[bytes]:
-        """A header frame if it is due, the records without their spans, and any end frame.
+        """Return a header frame if it is due, the records without their spans, and any end frame.
 
         `repeated` marks context that an earlier file of the trace holds too.
         """
         trace = self._trace(batch.header)
         made = [] if trace.announced else [self.header_frame(batch.header)]
         trace.announced = True
-        if events := batch.without(SPANS):
+        events = batch.without(SPANS)
+        if events:
             made += self._records(trace, events, repeated)
+            if not repeated:
+                trace.latest_ns = times.latest_ns(events, trace.latest_ns)
         if batch.end:
             del self._traces[batch.header]
             made.append(self._end(trace, time_ns=batch.end.time_ns, complete=batch.end.complete))
         return made
 
     def header_frame(self, header: Header) -> bytes:
-        body = self._body("header", self._trace(header), **headers.pack(header))
+        """Return the frame with which a reader can join the trace at this point."""
+        trace = self._trace(header)
+        fields = headers.pack(header)
+        if trace.latest_ns is not None:
+            fields["since_ns"] = trace.latest_ns
+        body = self._body("header", trace, **fields)
         if len(body) > frames.MAX_BODY:
-            raise OutputError("the header is too large for a frame: describe less in its settings")
+            raise OutputError(
+                "the header is too large for a frame", remedy="describe less in its settings"
+            )
         return self._frame(body)
 
     def continued(self) -> list[bytes]:
@@ -60,27 +72,37 @@ class Encoder:
             trace.announced = False
         return [self._end(t, time_ns=None, complete=True, continued=True) for t in announced]
 
-    def _trace(self, header: Header) -> _Trace:
+    def give_up(self, batch: Batch) -> None:
+        """Note a batch that could not be written, so that its trace begins anew after it.
+
+        The caller reports the loss. Positions start again, or a reader would count it twice.
+        """
+        for trace in self._traces.values():
+            trace.written, trace.announced = 0, False
+        trace = self._trace(batch.header)
+        trace.latest_ns = times.latest_ns(batch, trace.latest_ns)
+
+    def _trace(self, header: Header) -> _Progress:
         if header not in self._traces:
-            self._traces[header] = _Trace(header.trace_id or os.urandom(8).hex())
+            self._traces[header] = _Progress(header.trace_id or os.urandom(8).hex())
         return self._traces[header]
 
-    def _end(self, trace: _Trace, **fields: Any) -> bytes:
+    def _end(self, trace: _Progress, **fields: Any) -> bytes:
         return self._frame(self._body("end", trace, **fields))
 
-    def _records(self, trace: _Trace, batch: Batch, repeated: bool) -> Iterator[bytes]:
-        parts = max(
-            round(batch.size_bytes() / FRAME_BYTES), -(-len(batch) // columns.MAX_RECORDS), 1
-        )
+    def _records(self, trace: _Progress, batch: Batch, repeated: bool) -> Iterator[bytes]:
+        by_size = round(batch.size_bytes() / FRAME_BYTES)
+        parts = max(by_size, math.ceil(len(batch) / tables.MAX_RECORDS))
         marks = {"repeated": True} if repeated else {}
-        for piece in batch.pieces(-(-len(batch) // parts)):
-            packed = columns.pack(piece, shuffled=self._compress)
+        for piece in batch.pieces(math.ceil(len(batch) / parts)):
+            packed = tables.pack(piece, shuffled=self._compress)
             body = self._body("records", trace, **marks, **packed)
             if len(body) <= frames.MAX_BODY:
-                trace.written += 0 if repeated else len(piece)
+                if not repeated:
+                    trace.written += len(piece)
                 yield self._frame(body)
             elif len(piece) > 1:
-                for half in piece.pieces(-(-len(piece) // 2)):
+                for half in piece.pieces(math.ceil(len(piece) / 2)):
                     yield from self._records(trace, half, repeated)
             else:
                 (record,) = piece
@@ -89,10 +111,10 @@ class Encoder:
                 )
                 yield from self._records(trace, Batch([lost]), repeated)
 
-    def _body(self, type_: str, trace: _Trace, **fields: Any) -> bytes:
-        body = {"type": type_, "trace": trace.name, "position": trace.written, **fields}
-        packed: bytes = msgpack.packb(body, unicode_errors="backslashreplace")
-        return packed
+    def _body(self, type_: str, trace: _Progress, **fields: Any) -> bytes:
+        return bodies.encode(
+            {"type": type_, "trace": trace.name, "position": trace.written, **fields}
+        )
 
     def _frame(self, body: bytes) -> bytes:
         frame = frames.wrap(body)

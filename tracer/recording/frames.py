@@ -6,15 +6,21 @@ from collections.abc import Iterator
 
 from tracer.errors import InputError
 
+# In msgpack: an array of four, the text "tracer", and the start of a uint32.
 MAGIC = b"\x94\xa6tracer\xce"
-_SIZES = struct.Struct(">IBI")
+_UINT32 = 0xCE
+_SIZES = struct.Struct(">IBI")  # the size, the start of another uint32, and the checksum
 PREFIX_BYTES = len(MAGIC) + _SIZES.size
 MAX_BODY = 4 << 20
 MAX_DAMAGE = 1 << 30  # bytes on end with no frame among them
 
+_FREE_WASTE_BYTES = 64 << 20
+_WASTE_PER_BYTE = 8
+
 
 def wrap(body: bytes) -> bytes:
-    return MAGIC + _SIZES.pack(len(body), 0xCE, zlib.crc32(body)) + body
+    """Make a frame of a packed body."""
+    return MAGIC + _SIZES.pack(len(body), _UINT32, zlib.crc32(body)) + body
 
 
 class Effort:
@@ -22,19 +28,21 @@ class Effort:
 
     def __init__(self, name: str) -> None:
         self._name = name
-        self._left = 64 << 20
+        self._left = _FREE_WASTE_BYTES
 
-    def earn(self, size: int) -> None:
-        self._left += 8 * size
+    def earn(self, size_bytes: int) -> None:
+        """Allow more work, for input that has arrived."""
+        self._left += _WASTE_PER_BYTE * size_bytes
 
-    def waste(self, size: int) -> None:
-        self._left -= size
+    def waste(self, size_bytes: int) -> None:
+        """Count bytes that were checked in vain. Raises InputError once there are too many."""
+        self._left -= size_bytes
         if self._left < 0:
-            raise too_damaged(self._name)
+            raise _too_damaged(self._name)
 
 
-def too_damaged(name: str) -> InputError:
-    return InputError(f"{name} is too damaged to read any further: get another copy of it")
+def _too_damaged(name: str) -> InputError:
+    return InputError(f"{name} is too damaged to read any further", remedy="get another copy of it")
 
 
 class Scanner:
@@ -64,35 +72,43 @@ class Scanner:
     def _scan(self, *, last: bool) -> Iterator[bytes | None]:
         buffer = self._buffer
         while buffer:
-            if not MAGIC.startswith(buffer[: len(MAGIC)]):
+            if not buffer.startswith(MAGIC) and not MAGIC.startswith(buffer[: len(MAGIC)]):
                 self._skip()
                 continue
             if len(buffer) < PREFIX_BYTES:
                 return
             size, marker, crc = _SIZES.unpack_from(buffer, len(MAGIC))
-            if marker != 0xCE or size > MAX_BODY:
+            end = PREFIX_BYTES + size
+            if marker != _UINT32 or size > MAX_BODY:
                 self._skip()
-            elif len(buffer) < PREFIX_BYTES + size:
+                continue
+            if len(buffer) < end:
                 if not last or buffer.find(MAGIC, 1) < 0:
                     return
                 self._skip()  # its size is wrong, and it hides the frames after it
-            else:
-                with memoryview(buffer) as view:
-                    body = bytes(view[PREFIX_BYTES : PREFIX_BYTES + size])
-                if zlib.crc32(body) != crc:
-                    self._effort.waste(size)
-                    self._skip()
-                    continue
-                del buffer[: PREFIX_BYTES + size]
-                if self._skipped:
-                    self._skipped = 0
-                    yield None
-                yield body
+                continue
+            body = bytes(memoryview(buffer)[PREFIX_BYTES:end])
+            if zlib.crc32(body) != crc:
+                self._effort.waste(size)
+                self._skip()
+                continue
+            del buffer[:end]
+            if self._skipped:
+                self._skipped = 0
+                yield None
+            yield body
 
     def _skip(self) -> None:
-        if (start := self._buffer.find(MAGIC, 1)) < 0:
-            start = max(1, len(self._buffer) - len(MAGIC) + 1)
+        start = next_start(self._buffer, MAGIC)
         del self._buffer[:start]
         self._skipped += start
         if self._skipped > MAX_DAMAGE:
-            raise too_damaged(self._name)
+            raise _too_damaged(self._name)
+
+
+def next_start(buffer: bytearray, magic: bytes) -> int:
+    """Return the first place after the beginning where `magic` is, or may prove to be."""
+    start = buffer.find(magic, 1)
+    if start < 0:
+        return max(1, len(buffer) - len(magic) + 1)
+    return start

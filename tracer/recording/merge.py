@@ -1,35 +1,17 @@
-"""Several inputs as one stream in which every trace knows its host.
-
-Traces come one after the other, not interleaved by time. That holds one frame and one trace's
-open spans at once however many hosts there are, and nothing downstream needs an order: spans
-already follow their end. `Header.unix_ns` puts the hosts on one clock.
-"""
+"""Telling apart the traces of several inputs."""
 
 import os
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 
 import attrs
 
 from tracer import text
+from tracer.files import identity
+from tracer.recording.paths import distinct
 from tracer.records.batch import Batch
 from tracer.records.header import Header
 
-
-def distinct(paths: Iterable[str]) -> list[str]:
-    """Each file once, however often and by whatever names it was given."""
-    found: dict[Hashable, str] = {}
-    for path in paths:
-        found.setdefault(identity(path) or path, path)
-    return list(found.values())
-
-
-def identity(path: str | int) -> tuple[int, int] | None:
-    """What is equal for two names of one file; "-" is standard input. None if there is none."""
-    try:
-        status = os.stat(0 if path == "-" else path)
-    except OSError:
-        return None
-    return status.st_dev, status.st_ino
+__all__ = ["distinct", "identity", "with_hosts"]
 
 
 def with_hosts(batches: Iterable[Batch]) -> Iterator[Batch]:
@@ -40,8 +22,10 @@ def with_hosts(batches: Iterable[Batch]) -> Iterator[Batch]:
     named: dict[Header, Header] = {}
     for batch in batches:
         header = batch.header
-        if header.host is None and isinstance(file := header.settings.get("file"), str):
-            if header not in named:
-                named[header] = attrs.evolve(header, host=text.decode(os.fsencode(file)))
-            batch = batch.with_origin(named.pop(header) if batch.end else named[header], batch.end)
-        yield batch
+        file = header.settings.get("file")
+        if header.host is not None or not isinstance(file, str):
+            yield batch
+            continue
+        if header not in named:
+            named[header] = attrs.evolve(header, host=text.decode(os.fsencode(file)))
+        yield batch.with_origin(named.pop(header) if batch.end else named[header], batch.end)

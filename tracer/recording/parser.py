@@ -1,25 +1,27 @@
-"""Any input's bytes in, batches out: a recording or a text log, compressed or not."""
+"""Any input's bytes in, batches out: a recording or a text, compressed or not.
 
-from collections.abc import Iterable, Iterator
+The first bytes of a stream say what it is. A compressed one gets an `Inflater`, whose output is
+identified in the same way. Our own magic number starts a `Scanner` for frames. Anything else is
+text, and goes to `tracer.logs`. Until that has recognised it, we go on looking for a magic number
+further in, since it may yet prove to be a recording with a damaged start.
+"""
+
+from collections.abc import Iterable, Iterator, Sequence
 
 from tracer.errors import InputError
-from tracer.logs.driver_lines import Log
-from tracer.recording.compression import BZIP2, MAGICS, ZSTD, Inflater
+from tracer.logs.text_input import TextInput
+from tracer.recording import bodies
+from tracer.recording.compression import BZIP2, GZIP, MAGICS, XZ, ZSTD, Inflater
 from tracer.recording.frames import MAGIC, Scanner
 from tracer.recording.tables import Malformed
 from tracer.recording.traces import Traces
 from tracer.records.batch import Batch
-from tracer.records.header import End, Header
+from tracer.records.header import Header
 from tracer.text import plural
 
 MAX_LAYERS = 2  # of compression, as in trace.msgpack.zst.gz
-LOG_BATCH = 8192  # records; a log's are gathered up to this many, unless `flush` is called
-_LOG_STEP = 256 << 10
-_SIGNS = (
-    MAGIC,
-    *(magic for magic in MAGICS if magic != BZIP2),
-    *(b"BZh%d1AY" % n for n in range(10)),
-)
+# A text could begin with bzip2's three letters, so we also want its level and its block's start.
+_SIGNS = (MAGIC, ZSTD, GZIP, XZ, *(BZIP2 + b"%d1AY" % level for level in range(10)))
 
 
 class Parser:
@@ -27,7 +29,8 @@ class Parser:
 
     `problems` has a line for each thing that was wrong with the input, and `complete` says
     whether it was whole. Pass the same `traces` to the parsers of files that continue each other.
-    A rotated log's parser is given that of the older file as `after`.
+    A rotated log's parser is given that of the older file as `after`. `beside` are the headers of
+    the recordings that are read with a text, which may give it a host and a clock.
     """
 
     def __init__(
@@ -39,28 +42,38 @@ class Parser:
         headerless: bool = True,
         traces: Traces | None = None,
         after: "Parser | None" = None,
+        beside: Sequence[Header] = (),
     ) -> None:
         self.problems: list[str] = []
         self.complete = True
-        self.log_header = Header(target="log", page_size=page_size, settings={"file": name})
         self._name = name
         self._owns_traces = traces is None
         self._traces = Traces(where, headerless=headerless) if traces is None else traces
-        self._before = self._traces.missing, self._traces.cut_short
+        self._missing_before = self._traces.missing
+        self._cut_short_before = self._traces.cut_short
         self._inflaters: list[Inflater] = []
-        self._opening: bytes | None = (
-            b""  # the innermost stream's first bytes, until they are known
-        )
         self._scanner: Scanner | None = None
-        self._log = Log(name, page_size)
-        self._log_began = False
-        if after:
-            self.log_header, self._log = after.log_header, after._log
-            self._log_began = after._log_began
-            self._log.next_file(name)
-        self._seam = b""
-        self._size = self._frames = self._damaged = 0
+        self._opening: bytes | None = b""  # the innermost stream's first bytes, until identified
+        self._seam = b""  # its last few, in which a magic number may have begun
+        self._size_bytes = 0
+        self._frames = 0
+        self._damaged_places = 0
         self._in_damage = False
+        if after:
+            self._text: TextInput = after._text
+            self._text.next_file(name)
+        else:
+            self._text = TextInput(name, page_size, beside=beside)
+
+    @property
+    def log_header(self) -> Header:
+        """The header that this input's records get if it is a text."""
+        return self._text.header
+
+    @property
+    def has_records(self) -> bool:
+        """Whether any of the input has made sense so far."""
+        return bool(self._frames) or self._text.recognised
 
     @property
     def has_ended(self) -> bool:
@@ -69,24 +82,20 @@ class Parser:
 
     @property
     def is_waiting(self) -> bool:
-        """Whether lines of a log are held back until the next one that has a time."""
-        return self._log.has_driver_line and self._log.is_waiting
+        """Whether lines of a text are held back until more come."""
+        return self._text.recognised and self._text.is_waiting
 
     def feed(self, data: bytes) -> Iterator[Batch]:
-        self._size += len(data)
+        self._size_bytes += len(data)
         return self._through([data], 0)
 
     def flush(self, *, settle: bool = False) -> Iterator[Batch]:
-        """Give a log's records now. With `settle`, also those that wait to know their time."""
-        if settle:
-            self._log.settle()
-        if self._log.count():
-            if not self._log_began:
-                self._log_began = True
-                yield Batch(header=self.log_header)
-            yield self._log.take().with_origin(self.log_header)
+        """Give a text's records now. With `settle`, also those that wait to know their time."""
+        if not self._scanner:
+            yield from self._text.flush(settle=settle)
 
     def _through(self, parts: Iterable[bytes | None], depth: int) -> Iterator[Batch]:
+        """Pass on what has come out of `depth` inflaters. None is a gap."""
         for data in parts:
             if data is None:
                 yield from self._gap()
@@ -107,100 +116,118 @@ class Parser:
             self._opening = None
             if data.startswith(_SIGNS):
                 magic = next(magic for magic in (MAGIC, *MAGICS) if data.startswith(magic))
-        if not magic and not self._log.has_driver_line:  # a recording with a damaged start?
-            around, self._seam = self._seam + data, (self._seam + data)[-len(MAGIC) :]
-            ours = (MAGIC,) if depth else (ZSTD, MAGIC)
-            if magic := next((magic for magic in ours if magic in around), None):
-                data = around[around.index(magic) :]
-                self._damage()
+        if magic is None and not self._text.recognised:
+            magic, data = self._find_later_start(data, depth)
+        if magic is None:
+            yield from self._text.feed(data)
+            return
         if magic == MAGIC:
             self._scanner = Scanner(self._name)
-        elif magic:
-            if len(self._inflaters) >= MAX_LAYERS:
-                raise InputError(f"{self._name} is compressed many times over: decompress it first")
+        elif len(self._inflaters) >= MAX_LAYERS:
+            raise InputError(
+                f"{self._name} is compressed many times over", remedy="decompress it first"
+            )
+        else:
             self._inflaters.append(Inflater(self._name, magic))
             self._opening, self._seam = b"", b""
-        else:
-            for start in range(0, len(data), _LOG_STEP):
-                self._log.feed(data[start : start + _LOG_STEP])
-                if self._log.count() >= LOG_BATCH:
-                    yield from self.flush()
-            return
         yield from self._through([data], depth)
 
-    def _take(self, bodies: Iterable[bytes | None]) -> Iterator[Batch]:
-        for body in bodies:
-            try:
-                if body is None:
-                    raise Malformed
-                batches = self._traces.take(body, self._name)
-            except Malformed:
+    def _find_later_start(self, data: bytes, depth: int) -> tuple[bytes | None, bytes]:
+        """Return a recording's magic number and the data from there on, or None and all of it."""
+        around = self._seam + data
+        self._seam = around[-len(MAGIC) :]
+        for magic in (MAGIC,) if depth else (ZSTD, MAGIC):
+            start = around.find(magic)
+            if start >= 0:
+                self._damage()
+                return magic, around[start:]
+        return None, data
+
+    def _take(self, packed_bodies: Iterable[bytes | None]) -> Iterator[Batch]:
+        for run in bodies.runs(packed_bodies):
+            if run is None:
                 self._damage()
             else:
-                self._frames += 1
-                self._in_damage = False
-                yield from batches
+                yield from self._take_run(run)
+
+    def _take_run(self, run: list[bodies.Body]) -> Iterator[Batch]:
+        try:
+            body = bodies.join(run)
+            batches = self._traces.take(body, self._name)
+        except Malformed:
+            if len(run) == 1:
+                self._damage()
+            else:
+                for body in run:
+                    yield from self._take_run([body])
+            return
+        if not self._frames and body.get("after_summary"):
+            self._damaged_places = 0  # any damage so far cost only the index
+        if body.get("type") != "summary":
+            self._frames += 1
+        self._in_damage = False
+        yield from batches
 
     def _damage(self) -> None:
         if not self._in_damage:
-            self._damaged += 1
+            self._damaged_places += 1
             self._traces.damage()
         self._in_damage = True
 
     def _gap(self) -> Iterator[Batch]:
         if self._scanner:
             yield from self._take(self._scanner.finish())
-        elif self._log.has_driver_line:
-            self._log.gap()
+        elif self._text.recognised:
+            self._text.gap()
             self._in_damage = False
         self._damage()
 
-    def finish(self, *, stopped: bool = False, continued: bool = False) -> Iterator[Batch]:
+    def finish(
+        self, *, stopped: bool = False, continued: bool = False, running: bool = False
+    ) -> Iterator[Batch]:
         """The input has ended or, if `stopped`, we chose to read no more of it.
 
-        With `continued`, a log goes on in the file of the parser that comes `after` this one.
+        With `continued`, a text goes on in the file of the parser that comes `after` this one.
+        With `running`, a recording's writer is still at work, so that it has no end yet.
         """
-        for depth, inflater in enumerate(self._inflaters):
-            if not stopped:
+        if not stopped:
+            for depth, inflater in enumerate(self._inflaters):
                 yield from self._through(inflater.finish(), depth + 1)
         is_cut = any(inflater.is_cut for inflater in self._inflaters)
         if self._scanner:
             if not stopped:
                 yield from self._take(self._scanner.finish())
-            yield from self._traces.close(continued_too=self._owns_traces)
-            is_cut |= self._scanner.is_cut or self._traces.cut_short > self._before[1]
-        elif warning := self._log.finish(whole=not stopped and not is_cut, continued=continued):
-            self.problems.append(warning)
-        yield from self.flush()
-        if self._log.has_driver_line and not continued:
-            end = End(time_ns=self._log.latest_ns, complete=not is_cut)
-            yield Batch(header=self.log_header, end=end)
-        if not (stopped or continued) and not self._frames and not self._log.has_driver_line:
-            raise self._nothing(is_cut)
-        self._judge(is_cut and not stopped)
+            yield from self._traces.close(continued_too=self._owns_traces, running=running)
+            is_cut |= self._scanner.is_cut or self._traces.cut_short > self._cut_short_before
+        else:
+            whole = not stopped and not is_cut
+            yield from self._text.finish(whole=whole, continued=continued, complete=not is_cut)
+            self.problems += self._text.problems
+        if not (stopped or continued or running or self.has_records):
+            raise self._refusal(is_cut)
+        self._judge(is_cut and not stopped and not running)
 
-    def _nothing(self, is_cut: bool) -> InputError:
-        if not self._size:
+    def _refusal(self, is_cut: bool) -> InputError:
+        if not self._size_bytes:
             return InputError(
-                f"{self._name} is empty, with no recording and no driver line: check what wrote it"
+                f"{self._name} is empty, with no recording and no driver line",
+                remedy="check what wrote it",
             )
-        in_magic = (self._opening or b"")[:1] in (MAGIC[:1], ZSTD[:1])
-        if is_cut or in_magic or self._scanner or self._damaged:
+        ends_in_magic = (self._opening or b"")[:1] in (MAGIC[:1], ZSTD[:1])
+        if is_cut or ends_in_magic or self._scanner or self._damaged_places:
             return InputError(
-                f"{self._name} is cut off or damaged before its first record: get another copy"
+                f"{self._name} is cut off or damaged before its first record",
+                remedy="get another copy",
             )
-        return InputError(
-            f"{self._name} is not a recording and has no driver line in it: give a file from "
-            "kfd-tracer record, or a log of lines like '9 9474895980 -4242 2716 1'"
-        )
+        return self._text.refusal()
 
     def _judge(self, is_cut: bool) -> None:
-        missing = self._traces.missing - self._before[0]
-        cost = f", which cost {plural(missing, 'record')}" if missing else ""
-        if self._damaged:
+        missing = self._traces.missing - self._missing_before
+        if self._damaged_places:
+            cost = f", which cost {plural(missing, 'record')}" if missing else ""
             self.problems.append(
-                f"{self._name} is damaged in {plural(self._damaged, 'place')}{cost}: the rest was "
-                "read, so take totals as lower bounds"
+                f"{self._name} is damaged in {plural(self._damaged_places, 'place')}{cost}: the "
+                "rest was read, so take totals as lower bounds"
             )
         elif missing:
             self.problems.append(
@@ -209,7 +236,7 @@ class Parser:
             )
         if is_cut:
             self.problems.append(
-                f"{self._name} is cut short (its writer was killed, or still runs): it was read "
-                "as far as it goes"
+                f"{self._name} is cut short (its writer was killed, or it was copied too early): "
+                "it was read as far as it goes"
             )
-        self.complete = not (self._damaged or missing or is_cut)
+        self.complete = self._text.complete and not (self._damaged_places or missing or is_cut)

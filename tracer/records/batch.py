@@ -163,10 +163,17 @@ class Batch:
 
 
 class PairedBatch(Batch):
-    """A batch whose spans are final, because they were cut to a window after pairing."""
+    """A batch whose spans are final, because records were cut or left out after pairing."""
 
     __slots__ = ()
     is_paired = True
+
+    @classmethod
+    def of(cls, batch: Batch) -> Batch:
+        """Return the same records, header and end."""
+        return cls.from_tables(
+            batch.tables.values(), batch.order, header=batch.header, end=batch.end
+        )
 
 
 def _in_order(order: bytes, rows: dict[int, Iterator[Any]]) -> Iterator[Any]:

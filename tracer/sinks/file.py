@@ -6,6 +6,7 @@ import os
 from collections.abc import Collection, Iterable
 from typing import Self
 
+import attrs
 import trio
 
 from tracer.files import Output
@@ -13,16 +14,34 @@ from tracer.recording.encoder import FRAME_BYTES, Encoder
 from tracer.records import Record
 from tracer.records.batch import Batch
 from tracer.records.header import Header
+from tracer.records.kfd import SPANS
 from tracer.trace.blocking import Blocking
 from tracer.trace.channels import Batches
 from tracer.trace.feed import LOGGER
 
-# With the sources' own delay, this keeps what `kill -9` can cost under a quarter of a second.
+# Together, these two keep what `kill -9` can cost under a quarter of a second.
 FRAME_SECONDS = 0.15
+SOURCE_DELAY_SECONDS = 0.09
+
+
+@attrs.frozen(kw_only=True)
+class FileStatistics:
+    """What a `File` or a `FlightRecorder` has done so far.
+
+    `missed_records` never reached it, because it was too slow. `failed_records` were given up,
+    because a write failed. The recording has `Lost` records for both. `written_bytes` includes
+    files that a flight recorder has since removed or packed.
+    """
+
+    written_records: int = 0
+    written_bytes: int = 0
+    missed_records: int = 0
+    failed_records: int = 0
+    packed_files: int = 0
 
 
 def _join(batches: Iterable[Batch]) -> list[Batch]:
-    """Each trace's batches, joined up to about a frame's size."""
+    """Join each trace's batches, up to about a frame's size."""
     groups: list[list[Batch]] = []
     filling: dict[Header, tuple[list[Batch], int]] = {}
     for batch in batches:
@@ -30,16 +49,21 @@ def _join(batches: Iterable[Batch]) -> list[Batch]:
         if not group:
             groups.append(group)
         group.append(batch)
-        if (size_bytes := size_bytes + batch.size_bytes()) < FRAME_BYTES:
+        size_bytes += batch.size_bytes()
+        if size_bytes < FRAME_BYTES:
             filling[batch.header] = group, size_bytes
     return list(map(Batch.join, groups))
 
 
 class gather:
-    """Yields the joined batches when a frame is due: by size, age, or an `urgent` kind."""
+    """Yields the joined batches when a frame is due: by size, age, or an `urgent` kind.
+
+    It is a class, and not a generator, so that a cancellation loses none of what it holds.
+    """
 
     def __init__(self, batches: Batches, urgent: Collection[type[Record]] = ()) -> None:
-        self._batches, self._urgent = batches, urgent
+        self._batches = batches
+        self._urgent = urgent
         self._held: list[Batch] = []
         self._size_bytes = 0
         self._deadline = math.inf
@@ -54,12 +78,7 @@ class gather:
                 self._size_bytes += batch.size_bytes()
                 if self._deadline == math.inf:
                     timer.deadline = self._deadline = trio.current_time() + FRAME_SECONDS
-                is_edge = not batch or batch.end  # a trace's header or its end
-                if (
-                    is_edge
-                    or self._size_bytes >= FRAME_BYTES
-                    or any(map(batch.count, self._urgent))
-                ):
+                if self._cannot_wait(batch) or self._size_bytes >= FRAME_BYTES:
                     break
         if not self._held:
             raise StopAsyncIteration
@@ -69,38 +88,69 @@ class gather:
         held, self._held, self._size_bytes, self._deadline = self._held, [], 0, math.inf
         return _join(held)
 
+    def _cannot_wait(self, batch: Batch) -> bool:
+        is_header_or_end = not batch or batch.end is not None
+        return is_header_or_end or any(map(batch.count, self._urgent))
+
 
 class File:
-    """Writes a recording, with mode 0600. A name that ends in .zst compresses it.
+    """A sink that writes a recording to `path`, or to standard output for "-".
 
-    A file that exists is an OutputError unless `force` is set.
+    A name that ends in .zst compresses it. A file that exists is an OutputError unless `force` is
+    set. Only its owner can read it: that is you, or the user `owner`, which needs root. `group`
+    lets that group read it too. Each is a name or a number.
+
+    If the trace is cancelled or the program is killed, the file keeps every frame that was written,
+    and reads as cut short. A file that was never written to is removed.
     """
 
     spans = False
+    max_delay = SOURCE_DELAY_SECONDS
 
-    def __init__(self, path: str | os.PathLike[str], *, force: bool = False) -> None:
-        self._path, self._force = os.fspath(path), force
+    def __init__(
+        self,
+        path: str | os.PathLike[str],
+        *,
+        force: bool = False,
+        owner: str | int | None = None,
+        group: str | int | None = None,
+    ) -> None:
+        self._path = os.fspath(path)
+        self._open = functools.partial(Output, self._path, force, owner=owner, group=group)
+        self._batches: Batches | None = None
+        self._written_records = 0
+        self._written_bytes = 0
+
+    def statistics(self) -> FileStatistics:
+        """Return what has been written and missed so far, in the latest trace."""
+        return FileStatistics(
+            written_records=self._written_records,
+            written_bytes=self._written_bytes,
+            missed_records=self._batches.statistics().missed_records if self._batches else 0,
+        )
 
     async def __call__(
         self, batches: Batches, *, task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED
     ) -> None:
+        self._batches, self._written_records, self._written_bytes = batches, 0, 0
         encoder = Encoder(compress=self._path.endswith(".zst"))
-
-        def write(due: list[Batch], output: Output) -> None:
-            for batch in due:
-                for frame in encoder.encode(batch):
-                    output.write(frame)
-
-        async with Blocking(lambda: Output(self._path, self._force)) as output:
-            await output.call(lambda _: None)
+        async with Blocking(self._open) as output:
+            await output.call(lambda _: None)  # which opens it, so that a bad path fails at once
             task_status.started()
-            warned = False
+            has_warned = False
             async for due in gather(batches):
-                await output.call(functools.partial(write, due))
-                if not warned and batches._missed_records:
-                    warned = True
+                await output.call(functools.partial(self._write, encoder, due))
+                if not has_warned and batches.statistics().missed_records:
+                    has_warned = True
                     LOGGER.warning(
                         "%s is written too slowly, so records are missing from it (it says how "
                         "many): record to a faster disk",
                         self._path,
                     )
+
+    def _write(self, encoder: Encoder, batches: list[Batch], output: Output) -> None:
+        for batch in batches:
+            for frame in encoder.encode(batch):
+                output.write(frame)
+                self._written_bytes += len(frame)
+            self._written_records += len(batch.without(SPANS))

@@ -3,148 +3,151 @@
 import functools
 import math
 import os
-import time
 
 import trio
 
 from tracer import records
 from tracer.errors import OutputError
-from tracer.recording.context import Context
-from tracer.recording.encoder import FRAME_BYTES, Encoder
+from tracer.files import Access
 from tracer.recording.folder import Folder
-from tracer.recording.gaps import URGENT, Gaps, in_pieces
-from tracer.records.batch import Batch
-from tracer.records.header import Header
-from tracer.sinks.file import gather
+from tracer.recording.rotation import Rotation
+from tracer.records.roles import URGENT
+from tracer.sinks.file import SOURCE_DELAY_SECONDS, FileStatistics, gather
 from tracer.text import format_size, plural, printable
 from tracer.trace.blocking import Blocking
 from tracer.trace.channels import Batches
 from tracer.trace.feed import LOGGER
 
 MIN_BYTES = 64 << 10
-MAX_FILE_BYTES = 64 << 20
-FILES = 8  # at least, so that removing one takes only a small part of the history
-RETRY_SECONDS = 1.0
+
+# Packing shares the interpreter with the readers, so it takes short turns, and none in a storm.
+PACK_TURN_SECONDS = 0.01
+PACK_PAUSE_SECONDS = 0.05
+PACK_AT_END_SECONDS = 1.0  # what is left then waits for the next run
+_STORM_RECORDS = 2000  # in one write
+_STORM_PAUSE_SECONDS = 1.0
 
 # What `record --dir` asks the driver for: the events that never come in storms of millions.
 CHEAP_KINDS = (
     *(records.QueueEvict, records.QueueRestore, records.Throttle, *URGENT),
     *(records.ProcessStart, records.ProcessEnd, records.Dropped),
 )
-# The kernel's words about a reset or a fault follow close behind it.
-_SYNCED = frozenset((*URGENT, records.KernelLog))
-_TOO_SLOW = "%s is too slow, so records are missing (the files count them): use a faster disk"
-
-
-class _Recorder:
-    """The side that blocks. `failure` is why it cannot write just now."""
-
-    def __init__(self, path: str, max_bytes: int) -> None:
-        self.gaps = Gaps("file")
-        self.failure: OutputError | None = None
-        self._folder = Folder(path, max_bytes)
-        self._file_bytes = min(max_bytes // FILES, MAX_FILE_BYTES)
-        self._encoder = Encoder(compress=True)
-        self._contexts: dict[Header, Context] = {}
-        self._in_file: set[Header] = set()
-        self._failed_at = -math.inf
-
-    def close(self) -> None:
-        self._folder.close()
-
-    def start(self) -> None:
-        self._folder.begin_file()
-
-    def write(self, batches: list[Batch]) -> None:
-        if time.monotonic() - self._failed_at >= RETRY_SECONDS or any(map(_is_urgent, batches)):
-            self._resume()
-        for batch in batches:
-            for piece in in_pieces(batch, min(self._file_bytes // 2, FRAME_BYTES)):
-                self._write_or_count(piece)
-                self._contexts.setdefault(piece.header, Context()).learn(piece)
-            if batch.end:
-                del self._contexts[batch.header]
-
-    def finish(self) -> None:
-        self._resume()
-        if self._folder.is_open:
-            self._end_file()
-
-    def _resume(self) -> None:
-        if self.failure:
-            was, self.failure = self.failure, None
-            for batch in self.gaps.take():
-                self._write_or_count(batch, quietly=str(was))
-
-    def _write_or_count(self, batch: Batch, quietly: str = "") -> None:
-        if not self.failure:
-            try:
-                self._write(batch)
-                return
-            except OutputError as error:
-                if str(error) != quietly:
-                    going_on = "what was written is kept, and recording resumes when it can"
-                    LOGGER.warning("%s (%s)", printable(str(error)), going_on)
-                self.failure, self._failed_at = error, time.monotonic()
-                # The old one has counted what was not written, which a reader would count again.
-                self._encoder = Encoder(compress=True)
-        self.gaps.add(batch)
-
-    def _write(self, batch: Batch) -> None:
-        folder, header = self._folder, batch.header
-        if folder.is_open and (folder.size_bytes >= self._file_bytes or folder.was_taken_away()):
-            self._end_file()
-        if not folder.is_open:
-            folder.begin_file()
-            self._in_file.clear()
-        frames = []
-        if header not in self._in_file and header in self._contexts:
-            context = self._contexts[header].batch(header, self._file_bytes // 4)
-            frames += self._encoder.encode(context, repeated=True)
-        frames += self._encoder.encode(batch)
-        folder.write(b"".join(frames), sync=not _SYNCED.isdisjoint(batch.tables))
-        (self._in_file.discard if batch.end else self._in_file.add)(header)
-
-    def _end_file(self) -> None:
-        self._folder.write(b"".join(self._encoder.continued()), sync=True)
-        self._folder.end_file()
-
-
-def _is_urgent(batch: Batch) -> bool:
-    return any(kind in batch.tables for kind in URGENT)
 
 
 class FlightRecorder:
-    """Rotated, compressed recordings in `folder`, which together stay within `max_bytes`.
+    """A sink that keeps rotated, compressed recordings in `folder`, together within `max_bytes`.
 
     Each file can be read alone. Its own oldest are removed first, and nothing else is touched.
+    Closed files are packed and indexed, so that a long history is quick to read. `owner` and
+    `group` are as for `File`, and also apply to the folder if this makes it.
+
     A reset or VM fault is synced to disk at once. While it cannot write it counts what it gives
-    up, and then carries on in a new file; if it never could, that is its error.
+    up, and then carries on in a new file; if it never could, that is its OutputError. If the trace
+    is cancelled or the program is killed, every frame that was written is kept.
     """
 
     spans = False
+    max_delay = SOURCE_DELAY_SECONDS
 
-    def __init__(self, folder: str | os.PathLike[str], *, max_bytes: int = 2 << 30) -> None:
+    def __init__(
+        self,
+        folder: str | os.PathLike[str],
+        *,
+        max_bytes: int = 2 << 30,
+        owner: str | int | None = None,
+        group: str | int | None = None,
+    ) -> None:
         if max_bytes < MIN_BYTES:
             raise ValueError(f"a flight recorder needs at least {format_size(MIN_BYTES)}")
-        self._folder, self._max_bytes = os.path.abspath(folder), max_bytes
+        self._folder = os.path.abspath(folder)
+        self._max_bytes = max_bytes
+        self._owner, self._group = owner, group
+        self._rotation: Rotation | None = None
+        self._batches: Batches | None = None
+        self._calm_at = -math.inf
+
+    def statistics(self) -> FileStatistics:
+        """Return what has been written, missed and packed so far, in the latest trace."""
+        if self._rotation is None or self._batches is None:
+            return FileStatistics()
+        return FileStatistics(
+            written_records=self._rotation.written_records,
+            written_bytes=self._rotation.written_bytes,
+            missed_records=self._batches.statistics().missed_records,
+            failed_records=self._rotation.ledger.given_up,
+            packed_files=self._rotation.folder.packed_files,
+        )
+
+    def _open(self) -> Rotation:
+        folder = Folder(self._folder, self._max_bytes, Access.of(self._owner, self._group))
+        self._rotation = Rotation(folder, self._max_bytes, _warn_of_failure)
+        return self._rotation
 
     async def __call__(
         self, batches: Batches, *, task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED
     ) -> None:
-        recorder = _Recorder(self._folder, self._max_bytes)
-        name, has_warned = printable(self._folder), False
-        async with Blocking(lambda: recorder) as worker:
-            await worker.call(_Recorder.start)
+        self._batches, self._calm_at = batches, -math.inf
+        async with Blocking(self._open) as worker:
+            await worker.call(Rotation.start)
+            assert self._rotation
+            rotation = self._rotation
             task_status.started()
-            async for joined in gather(batches, urgent=URGENT):
-                await worker.call(functools.partial(_Recorder.write, batches=joined))
-                if batches._missed_records and not has_warned:
-                    has_warned = True
-                    LOGGER.warning(_TOO_SLOW, name)
-            await worker.call(_Recorder.finish)
-        given_up = f"{plural(recorder.gaps.given_up, 'record')} could not be written in {name}"
-        if recorder.failure:
-            raise OutputError(f"{given_up}: see the earlier warning") from recorder.failure
-        if recorder.gaps.given_up:
+            has_work = trio.lowlevel.ParkingLot()
+            async with trio.open_nursery() as nursery:
+                nursery.start_soon(self._pack_meanwhile, worker, rotation.folder, has_work)
+                await self._record(worker, rotation.folder, batches, has_work)
+                nursery.cancel_scope.cancel()
+            await worker.call(Rotation.finish)
+            await worker.call(functools.partial(Rotation.pack, seconds=PACK_AT_END_SECONDS))
+        count = plural(rotation.ledger.given_up, "record")
+        given_up = f"{count} could not be written in {printable(self._folder)}"
+        if rotation.failure:
+            raise OutputError(given_up, remedy="see the earlier warning") from rotation.failure
+        if rotation.ledger.given_up:
             LOGGER.warning("%s: the files say where", given_up)
+
+    async def _record(
+        self,
+        worker: Blocking[Rotation],
+        folder: Folder,
+        batches: Batches,
+        has_work: trio.lowlevel.ParkingLot,
+    ) -> None:
+        has_warned = False
+        async for due in gather(batches, urgent=URGENT):
+            await worker.call(functools.partial(Rotation.write, batches=due))
+            if sum(map(len, due)) >= _STORM_RECORDS:
+                self._calm_at = trio.current_time() + _STORM_PAUSE_SECONDS
+            channel = batches.statistics()
+            if channel.missed_records and not has_warned:
+                has_warned = True
+                LOGGER.warning(
+                    "%s is too slow, so records are missing (the files count them): use a faster "
+                    "disk",
+                    printable(self._folder),
+                )
+            # A replay waits for us, and would otherwise close files faster than they are packed.
+            while folder.has_packing_to_do and not batches.statistics().is_live:
+                await worker.call(_pack_for_a_turn)
+            if folder.has_packing_to_do:
+                has_work.unpark_all()
+
+    async def _pack_meanwhile(
+        self, worker: Blocking[Rotation], folder: Folder, has_work: trio.lowlevel.ParkingLot
+    ) -> None:
+        while True:
+            if not folder.has_packing_to_do:
+                await has_work.park()
+            await trio.sleep(PACK_PAUSE_SECONDS)
+            if trio.current_time() >= self._calm_at:
+                await worker.call(_pack_for_a_turn)
+
+
+def _pack_for_a_turn(rotation: Rotation) -> None:
+    rotation.pack(PACK_TURN_SECONDS)
+
+
+def _warn_of_failure(error: OutputError) -> None:
+    LOGGER.warning(
+        "%s (what was written is kept, and recording resumes when it can)", printable(str(error))
+    )

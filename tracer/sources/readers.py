@@ -9,6 +9,7 @@ from typing import BinaryIO, Protocol
 
 import trio
 
+from tracer import files
 from tracer.kfd.pump import Pump
 from tracer.trace.blocking import Blocking
 
@@ -17,7 +18,9 @@ PIPE_BYTES = 64 << 10
 GATHER_SECONDS = 0.008  # a pipe's reads are gathered so long, since each batch has a fixed cost
 
 
-class Inlet(Protocol):
+class Reader(Protocol):
+    """A source of bytes."""
+
     async def read(self) -> bytes:
         """The next bytes, or none at the end. A pipe loses nothing if this is cancelled."""
 
@@ -25,7 +28,9 @@ class Inlet(Protocol):
         """What had arrived when we chose to stop."""
 
 
-class FileInlet:
+class RegularReader:
+    """Reads a regular file, on a worker thread."""
+
     def __init__(self, path: str, file: Blocking[BinaryIO]) -> None:
         self._path, self._file = path, file
 
@@ -34,6 +39,10 @@ class FileInlet:
 
     def rest(self) -> bytes:
         return b""
+
+    async def is_being_written(self) -> bool:
+        """Say whether a recorder still has this file open."""
+        return await self._file.call(lambda file: files.is_being_written(file.fileno()))
 
     async def was_replaced(self) -> bool:
         """Whether the name now means another file, or this one has been emptied."""
@@ -50,23 +59,23 @@ class FileInlet:
         return await self._file.call(look)
 
 
-class PipeInlet:
+class PipeReader:
     """The descriptor may be shared, so it is left blocking, and read only when it is ready."""
 
     def __init__(self, fd: int) -> None:
         self._fd = fd
         self._parts: list[bytes] = []
         self._ended = False
-        self._rested = 0.0
+        self._next_batch_at = 0.0
 
     async def read(self) -> bytes:
         if not self._parts and not self._ended:
             await self._read_once()
-        with trio.move_on_at(self._rested):
+        with trio.move_on_at(self._next_batch_at):
             size_bytes = 0
             while not self._ended and size_bytes < FILE_BYTES:
                 size_bytes += await self._read_once()
-        self._rested = trio.current_time() + GATHER_SECONDS
+        self._next_batch_at = trio.current_time() + GATHER_SECONDS
         data, self._parts = b"".join(self._parts), []
         return data if data or self._ended else await self.read()
 
@@ -92,7 +101,9 @@ class PipeInlet:
         return b"".join(self._parts)
 
 
-class PumpInlet(PipeInlet):
+class PumpReader(PipeReader):
+    """Reads a pipe that a native thread empties for us."""
+
     def __init__(self, pump: Pump) -> None:
         super().__init__(pump.fileno())
         self.priority = pump.priority
@@ -101,7 +112,7 @@ class PumpInlet(PipeInlet):
     async def _read_once(self) -> int:
         size_bytes = await super()._read_once()
         if size_bytes < PIPE_BYTES and not self._ended:  # the pump needs no help to keep up
-            await trio.sleep_until(self._rested)
+            await trio.sleep_until(self._next_batch_at)
         return size_bytes
 
     def _take(self) -> int:
@@ -122,8 +133,12 @@ class PumpInlet(PipeInlet):
 
 
 def _open(path: str) -> BinaryIO:
-    # Without O_NONBLOCK, opening a named pipe would wait for its writer.
-    fd = os.dup(0) if path == "-" else os.open(path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY)
+    if path == "-":
+        files.standard_stream("stdin")
+        fd = os.dup(0)
+    else:
+        # Without O_NONBLOCK, opening a named pipe would wait for its writer.
+        fd = os.open(path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY)
     try:
         return open(fd, "rb", 0)
     except OSError:
@@ -132,17 +147,20 @@ def _open(path: str) -> BinaryIO:
 
 
 def _pipe_fd(file: BinaryIO) -> int | None:
-    mode = os.fstat(fd := file.fileno()).st_mode
+    fd = file.fileno()
+    mode = os.fstat(fd).st_mode
     return fd if stat.S_ISFIFO(mode) or stat.S_ISSOCK(mode) or os.isatty(fd) else None
 
 
 @contextlib.asynccontextmanager
-async def open_inlet(path: str, *, pumped: bool) -> AsyncIterator[Inlet]:
+async def open_reader(path: str, *, pumped: bool) -> AsyncIterator[Reader]:
+    """Open a file, a pipe or "-". With `pumped`, a pipe is emptied by a native thread."""
     async with Blocking(lambda: _open(path)) as file:
-        if (fd := await file.call(_pipe_fd)) is None:
-            yield FileInlet(path, file)
+        fd = await file.call(_pipe_fd)
+        if fd is None:
+            yield RegularReader(path, file)
         elif pumped:
             with contextlib.closing(Pump([fd], None)) as pump:
-                yield PumpInlet(pump)
+                yield PumpReader(pump)
         else:
-            yield PipeInlet(fd)
+            yield PipeReader(fd)
