@@ -9,18 +9,20 @@ a `Stall` accounts for it, and a snapshot counts the time since then as stalled.
 """
 
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from tracer import records
 from tracer.analysis import stall_counting
+from tracer.analysis.live_rows import live_gpu, live_host, live_process
 from tracer.analysis.live_tallies import (
     Charge,
     Eviction,
     HostTally,
     ProcessTally,
     Tally,
-    driver_total,
+    covers,
+    measured_on,
 )
 from tracer.analysis.processes import Life, Machine, Processes
 from tracer.analysis.snapshots import (
@@ -35,17 +37,14 @@ from tracer.analysis.snapshots import (
 )
 from tracer.analysis.stall_history import Counted, StallReader, latest_time
 from tracer.records.batch import Batch
-from tracer.records.coverage import DEVICE_FIGURES, PROCESS_FIGURES, Coverage
 from tracer.records.header import Header, trace_key
 from tracer.records.overlap import Overlaps
 from tracer.records.table import Table
 
 __all__ = ["Count", "Live", "LiveGpu", "LiveHost", "LiveProcess", "Snapshot", "Totals"]
 
-MAX_INCIDENTS_SHOWN = 100  # of one host
 MAX_RUNNING = 16384  # traces of one host
 _REMEMBERED_ON_ONE_GPU = 16  # stalls of a process, which only another trace can report again
-_INCIDENT_IDS = {"resets": "gpu-reset", "vm_faults": "vm-fault", "throttles": "throttled"}
 # `Incidents` sees to it by itself that what concerns a whole GPU counts once.
 _COUNTED_ONCE = (
     records.FaultStart,
@@ -82,6 +81,7 @@ class Live:
         self._hosts: dict[Machine, HostTally] = {}  # the one last heard from is last
         self._tallies: dict[Life, ProcessTally] = {}
         self._batches = 0
+        self._snapshot_batch = 0
         self._losses = 0
         self._forgotten = 0
 
@@ -91,8 +91,8 @@ class Live:
         self._losses += batch.count(records.Lost) + batch.count(records.Dropped)
         machine = self.processes.add(batch)
         host = self._hear_from(machine, batch)
-        for description in batch.records(records.Process):
-            life = self.processes.holder(machine, description.pid, description.time_ns)
+        for record in batch.records(records.Process, records.ProcessExit):
+            life = self.processes.holder(machine, record.pid, record.time_ns)  # type: ignore[attr-defined]
             self._process(life, batch.header)
         fresh = self._overlaps.filter(batch, kinds=_COUNTED_ONCE)
         self._add_paging(machine, fresh)
@@ -106,15 +106,23 @@ class Live:
             if self._on_gpu(life, process, reading.gpu_id):
                 process.read_counters(reading, from_zero=life.began_in(batch.header))
         host.has_incidents |= bool(host.incidents.add(batch))
-        if host.has_incidents:
-            self._report_incidents(machine, host)
+        if host.has_incidents and self._on_count:
+            host.report_incidents(machine.header)
         self._stop_waiting(host, host.latest_ns if host.running else None)
         self._make_room()
 
-    def snapshot(self, *, now: Callable[[Header], int | None] | None = None) -> Snapshot:
+    def snapshot(
+        self,
+        *,
+        now: Callable[[Header], int | None] | None = None,
+        changed_only: bool = False,
+    ) -> Snapshot:
         """Return the totals so far.
 
         `now(header)` is the time on that trace's clock. By default it is its latest record's.
+
+        With `changed_only`, it leaves out the processes and hosts of which nothing has come since
+        the last snapshot, unless they are stopped. That is much cheaper.
         """
         nows = self._advance(now)
         stopped = self._stopped(nows)
@@ -122,18 +130,31 @@ class Live:
         for life, gpus in stopped.items():
             for gpu_id, evictions in gpus.items():
                 on_gpus.setdefault((life.machine, gpu_id), []).extend(evictions)
+        since = self._snapshot_batch if changed_only else 0
+        self._snapshot_batch = self._batches
+        lives = set(stopped)
+        lives.update(life for life, found in self._tallies.items() if found.last_batch > since)
+        machines = {life.machine for life in stopped}
+        machines.update(machine for machine in nows if self._hosts[machine].last_batch > since)
+        hosts = [(m, self._hosts[m], now_ns) for m, now_ns in nows.items() if m in machines]
         return Snapshot(
             processes=[
-                self._live_process(life, stopped.get(life, {}), nows[life.machine])
-                for life in self.processes.lives.values()
-                if self._is_shown(life)
+                live_process(
+                    life,
+                    self._tallies[life],
+                    self._hosts[life.machine],
+                    stopped.get(life, {}),
+                    nows[life.machine],
+                )
+                for life in sorted(lives, key=lambda life: life.index)
+                if self._tallies[life].is_shown(life)
             ],
             gpus=[
-                self._live_gpu(machine, gpu_id, on_gpus.get((machine, gpu_id), []), now_ns)
-                for machine, now_ns in nows.items()
-                for gpu_id in self._hosts[machine].gpus
+                live_gpu(machine, host, gpu_id, on_gpus.get((machine, gpu_id), []), now_ns)
+                for machine, host, now_ns in hosts
+                for gpu_id in host.gpus
             ],
-            hosts=[self._live_host(machine, now_ns) for machine, now_ns in nows.items()],
+            hosts=[live_host(machine, host, now_ns) for machine, host, now_ns in hosts],
             losses=self._losses,
             forgotten_processes=self._forgotten,
         )
@@ -147,10 +168,15 @@ class Live:
                 since_ns = min(eviction.time_ns for eviction in evictions)
                 yield OpenStall(self._tallies[life].header, life, gpu_id, since_ns)
 
+    def hosts(self) -> list[LiveHost]:
+        """Return each host's incidents, as a snapshot would. This is cheaper than one."""
+        return [live_host(machine, host, host.latest_ns) for machine, host in self._hosts.items()]
+
     # Taking batches in
 
     def _hear_from(self, machine: Machine, batch: Batch) -> HostTally:
-        host = self._hosts.pop(machine) if machine in self._hosts else HostTally()
+        host = self._hosts.pop(machine) if machine in self._hosts else HostTally(self._on_count)
+        host.last_batch = self._batches
         self._hosts[machine] = host
         header, trace = batch.header, trace_key(batch.header)
         if trace not in host.running and len(host.running) < MAX_RUNNING:
@@ -158,7 +184,7 @@ class Live:
             for gpu in header.gpus:
                 if host.gpu(gpu.gpu_id):
                     known = host.measured.get(gpu.gpu_id, frozenset())
-                    host.measured[gpu.gpu_id] = known | _measured_on(gpu.gpu_id, header)
+                    host.measured[gpu.gpu_id] = known | measured_on(gpu.gpu_id, header)
         if batch.end:
             host.running.discard(trace)
         times = host.latest_ns, latest_time(batch)
@@ -168,9 +194,9 @@ class Live:
     def _process(self, life: Life, header: Header) -> ProcessTally:
         process = self._tallies.get(life)
         if process is None:
-            process = self._tallies[life] = ProcessTally(header)
+            process = self._tallies[life] = ProcessTally(header, self._on_count)
         elif header is not process.header and (
-            _covers(header, life) or not _covers(process.header, life)
+            covers(header, life) or not covers(process.header, life)
         ):
             process.header = header
         process.last_batch = self._batches
@@ -254,7 +280,7 @@ class Live:
             if span.outcome == "open":
                 process.stay_stopped(gpu_id, span)
             for figure, value in on_gpu[0].ended._asdict().items():
-                self._report(process.reported, Count(span.header, life, gpu_id, figure, value))
+                process.reported.raise_to(Count(span.header, life, gpu_id, figure, value))
         after = process.tally.ended
         rise = CauseShare(after.stalls - before.stalls, after.stalled_ns - before.stalled_ns)
         charge = Charge(life, process, rise)
@@ -283,28 +309,7 @@ class Live:
         process.causes[cause] = new
         for figure, value in new._asdict().items():
             total = Count(process.header, life, None, f"process_{figure}", value, cause)
-            self._report(process.reported, total)
-
-    def _report_incidents(self, machine: Machine, host: HostTally) -> None:
-        if self._on_count is None:
-            return
-        header, incidents = machine.header, host.incidents
-        for (id_, address), value in incidents.counts().items():
-            self._report(host.reported, Count(header, None, None, "incidents", value, id_, address))
-        for figure, id_ in _INCIDENT_IDS.items():
-            unplaced = incidents.count(id_)
-            for gpu_id in host.gpus if unplaced else ():
-                value = incidents.count(id_, gpu_id)
-                self._report(host.reported, Count(header, None, gpu_id, figure, value))
-                unplaced -= value
-            self._report(host.reported, Count(header, None, None, figure, unplaced))
-
-    def _report(self, reported: Counter[Hashable], total: Count) -> None:
-        """Tell `on_count` by how much a total is above the most that it has been."""
-        key = total.gpu_id, total.figure, total.label, total.pci_address
-        if self._on_count and total.amount > reported[key]:
-            self._on_count(total._replace(amount=total.amount - reported[key]))
-            reported[key] = total.amount
+            process.reported.raise_to(total)
 
     def _make_room(self) -> None:
         leavers: list[Life] = []
@@ -364,79 +369,3 @@ class Live:
                 eviction = Eviction(retrying.first_ns, stall_counting.BEFORE_TRACE, None)
                 stopped.setdefault(life, {}).setdefault(retrying.gpu_id, []).append(eviction)
         return stopped
-
-    def _is_shown(self, life: Life) -> bool:
-        process = self._tallies.get(life)
-        if process is None:
-            return False
-        return life.is_shown or process.has_events or bool(process.counters and not life.is_alias)
-
-    def _live_process(self, life: Life, stopped: _Stopped, now_ns: int | None) -> LiveProcess:
-        process = self._tallies[life]
-        evictions = [eviction for on_gpu in stopped.values() for eviction in on_gpu]
-        totals = process.tally.totals(evictions, now_ns)
-        latest_cause = process.latest_cause
-        if totals.stopped_since_ns is not None:
-            matcher = self._hosts[life.machine].matcher
-            gpu_id = next(iter(stopped))
-            latest_cause = matcher.peek(life.pid, totals.stopped_since_ns, gpu_id=gpu_id)
-        measured: frozenset[str] = frozenset()
-        if process.has_events or _covers(process.header, life):
-            asked_for = Coverage.of(process.header).asked_for
-            measured = frozenset(name for name, kind in PROCESS_FIGURES.items() if asked_for(kind))
-        driver_by_gpu = process.driver_by_gpu()
-        return LiveProcess(
-            key=life.index,
-            header=process.header,
-            now_ns=now_ns,
-            pid=life.pid,
-            name=life.name,
-            description=life.description,
-            exit_ns=life.exit_ns,
-            totals=totals,
-            gpus={
-                gpu_id: tally.totals(stopped.get(gpu_id, ()), now_ns)
-                for gpu_id, tally in process.gpus.items()
-            },
-            counters=dict(process.counters),
-            life=life,
-            measured=measured,
-            driver=driver_total(driver_by_gpu.values()),
-            driver_by_gpu=driver_by_gpu,
-            causes={cause: share for cause, share in process.causes.items() if cause is not None},
-            latest_cause=latest_cause,
-        )
-
-    def _live_gpu(
-        self, machine: Machine, gpu_id: int, evictions: list[Eviction], now_ns: int | None
-    ) -> LiveGpu:
-        host = self._hosts[machine]
-        counts = {name: host.incidents.count(id_, gpu_id) for name, id_ in _INCIDENT_IDS.items()}
-        measured = host.measured.get(gpu_id) or _measured_on(gpu_id, machine.header)
-        return LiveGpu(
-            header=machine.header,
-            now_ns=now_ns,
-            gpu_id=gpu_id,
-            totals=host.gpus[gpu_id].totals(evictions, now_ns),
-            measured=measured | {name for name, count in counts.items() if count},
-            **counts,
-        )
-
-    def _live_host(self, machine: Machine, now_ns: int | None) -> LiveHost:
-        incidents = self._hosts[machine].incidents
-        return LiveHost(
-            header=machine.header,
-            now_ns=now_ns,
-            incidents=incidents.all()[-MAX_INCIDENTS_SHOWN:],
-            **{name: incidents.count(id_) for name, id_ in _INCIDENT_IDS.items()},
-        )
-
-
-def _covers(header: Header, life: Life) -> bool:
-    return Coverage.of(header).covers(life.pid, life.description)
-
-
-def _measured_on(gpu_id: int, header: Header) -> frozenset[str]:
-    coverage = Coverage.of(header)
-    figures = PROCESS_FIGURES | DEVICE_FIGURES
-    return frozenset(name for name, kind in figures.items() if coverage.measures(kind, gpu_id))

@@ -1,19 +1,18 @@
 """What `Live` keeps for each process, GPU and host."""
 
 from collections import Counter
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import NamedTuple
-
-import attrs
 
 from tracer import records
 from tracer.analysis.cause_matching import CauseMatcher
 from tracer.analysis.processes import NO_TIME, Life
 from tracer.analysis.report.results import DriverTotals
-from tracer.analysis.snapshots import CauseShare, Totals
+from tracer.analysis.snapshots import CauseShare, Count, Totals
 from tracer.analysis.stall_counting import known_triggers
 from tracer.analysis.stall_history import Span, StallHistory
 from tracer.logs.incidents import Incidents
+from tracer.records.coverage import DEVICE_FIGURES, PROCESS_FIGURES, Coverage
 from tracer.records.header import Header
 from tracer.text import MILLISECOND_NS
 
@@ -21,7 +20,30 @@ MAX_GPUS = 1024  # of one host
 MAX_NESTING = 1024  # evictions of one process on one GPU that have not ended
 # Finished stalls are remembered so that another GPU's or trace's report of them counts once.
 REMEMBERED = 128
+INCIDENT_IDS = {"resets": "gpu-reset", "vm_faults": "vm-fault", "throttles": "throttled"}
 _DEFAULT_PAGE_SIZE = 4096
+
+OnCount = Callable[[Count], None]
+
+
+class Reported:
+    """Turns totals, which may fall when two stalls prove to be one, into rises, which never do."""
+
+    __slots__ = ("_most", "_on_count")
+
+    def __init__(self, on_count: OnCount | None) -> None:
+        self._on_count = on_count
+        self._most: dict[Hashable, int] = {}
+
+    def raise_to(self, total: Count) -> None:
+        """Tell `on_count` by how much a total is above the most that it has been."""
+        if self._on_count is None:
+            return
+        key = total.gpu_id, total.figure, total.label, total.pci_address
+        rise = total.amount - self._most.get(key, 0)
+        if rise > 0:
+            self._most[key] = total.amount
+            self._on_count(total._replace(amount=rise))
 
 
 class Eviction(NamedTuple):
@@ -79,7 +101,7 @@ class Tally:
 class ProcessTally:
     """All that is kept for one process. `header` is that of a trace that covers it, if any does."""
 
-    def __init__(self, header: Header) -> None:
+    def __init__(self, header: Header, on_count: OnCount | None) -> None:
         self.header = header
         self.tally = Tally()
         self.gpus: dict[int, Tally] = {}
@@ -88,10 +110,14 @@ class ProcessTally:
         self.counters: dict[int, records.ProcessCounters] = {}
         self.causes: dict[str | None, CauseShare] = {}
         self.latest_cause: records.StallCause | None = None
-        self.reported: Counter[Hashable] = Counter()  # the most that each total has been
+        self.reported = Reported(on_count)
         self.evictions: dict[int, list[Eviction]] = {}  # by GPU
         self._accounted_ns: dict[int, int] = {}  # by GPU: the end of its latest stall
         self._first_counters: dict[int, records.ProcessCounters | None] = {}  # None: from zero
+
+    def is_shown(self, life: Life) -> bool:
+        """Return whether a snapshot lists the process. The report lists the same ones."""
+        return self.has_events or life.is_shown or bool(self.counters and not life.is_alias)
 
     def evict(self, event: records.QueueEvict, trace: Hashable) -> None:
         """Note that the queues on one GPU were stopped."""
@@ -160,27 +186,6 @@ def _rise(
     return int(max(after - before, 0) * unit)
 
 
-def driver_total(gpus: Iterable[DriverTotals]) -> DriverTotals | None:
-    """Return the rise on all of a process's GPUs. Each of them counts the same stall."""
-    rises = list(gpus)
-    if not rises:
-        return None
-
-    def known(name: str) -> list[int]:
-        return [getattr(rise, name) for rise in rises if getattr(rise, name) is not None]
-
-    def summed(name: str) -> int | None:
-        return sum(known(name)) if known(name) else None
-
-    return DriverTotals(
-        stalled_ns=max(known("stalled_ns"), default=None),
-        faults=summed("faults"),
-        bytes_to_gpu=summed("bytes_to_gpu"),
-        bytes_to_host=summed("bytes_to_host"),
-        agrees=None,
-    )
-
-
 class Charge(NamedTuple):
     """What one GPU's report added to a process's stalls, while it waits for its cause."""
 
@@ -189,21 +194,49 @@ class Charge(NamedTuple):
     rise: CauseShare
 
 
-@attrs.define
 class HostTally:
     """All that is kept for one boot of one host. `running` has its traces that have not ended."""
 
-    gpus: dict[int, Tally] = attrs.Factory(dict)
-    measured: dict[int, frozenset[str]] = attrs.Factory(dict)  # by GPU
-    incidents: Incidents = attrs.Factory(Incidents)
-    has_incidents: bool = False
-    matcher: CauseMatcher[Charge] = attrs.Factory(CauseMatcher)
-    reported: Counter[Hashable] = attrs.Factory(Counter)  # the most that each total has been
-    running: set[Hashable] = attrs.Factory(set)
-    latest_ns: int | None = None
+    def __init__(self, on_count: OnCount | None) -> None:
+        self.gpus: dict[int, Tally] = {}
+        self.measured: dict[int, frozenset[str]] = {}  # by GPU
+        self.incidents = Incidents()
+        self.has_incidents = False
+        self.matcher: CauseMatcher[Charge] = CauseMatcher()
+        self.running: set[Hashable] = set()
+        self.latest_ns: int | None = None
+        self.last_batch = 0
+        self._reported = Reported(on_count)
 
     def gpu(self, gpu_id: int) -> Tally | None:
         """Return a GPU's tally, or None if there are too many."""
         if gpu_id not in self.gpus and len(self.gpus) < MAX_GPUS:
             self.gpus[gpu_id] = Tally()
         return self.gpus.get(gpu_id)
+
+    def report_incidents(self, header: Header) -> None:
+        """Tell `on_count` of the incidents that it has not heard of."""
+        incidents, raise_to = self.incidents, self._reported.raise_to
+        for (id_, address), value in incidents.counts().items():
+            raise_to(Count(header, None, None, "incidents", value, id_, address))
+        for figure, id_ in INCIDENT_IDS.items():
+            on_no_gpu = incidents.count(id_)
+            if not on_no_gpu:
+                continue
+            for gpu_id in self.gpus:
+                value = incidents.count(id_, gpu_id)
+                raise_to(Count(header, None, gpu_id, figure, value))
+                on_no_gpu -= value
+            raise_to(Count(header, None, None, figure, on_no_gpu))
+
+
+def covers(header: Header, life: Life) -> bool:
+    """Return whether a trace was given a process's events."""
+    return Coverage.of(header).covers(life.pid, life.description)
+
+
+def measured_on(gpu_id: int, header: Header) -> frozenset[str]:
+    """Return the names of the figures that a trace measures on one GPU."""
+    coverage = Coverage.of(header)
+    figures = PROCESS_FIGURES | DEVICE_FIGURES
+    return frozenset(name for name, kind in figures.items() if coverage.measures(kind, gpu_id))

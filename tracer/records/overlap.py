@@ -14,9 +14,10 @@ a log line are stamped when they are read, and the host's readings fall at diffe
 trace. Those series therefore claim a margin around their records.
 """
 
+import sys
 from bisect import bisect_left
 from collections.abc import Container, Hashable, Iterable, Sequence
-from operator import attrgetter
+from operator import attrgetter, indexOf
 from typing import Any, NamedTuple
 
 import attrs
@@ -34,6 +35,8 @@ MAX_STRETCHES = 1024  # of one series
 MAX_UNFINISHED = 65_536
 
 _NO_TIME = -(2**63)
+_WORTH_NUMPY = 512  # records
+_MAX_COUNTED = 65_536
 _READ_DELAY_NS = 10**9  # by which two readers' stamps for one event may differ
 # Changing hands costs the host's readings one interval, so a running trace keeps them ahead.
 _READINGS_AHEAD_NS = 5 * 10**9
@@ -150,34 +153,32 @@ class _Kind:
 
     def choose(self, table: Table, trace: Hashable) -> bytes | bool:
         """Return which records are new, as `Batch.where` wants it, and claim their time."""
-        firsts, lasts = _times(table)
-        first_ns, last_ns = min(firsts), max(lasts)
-        if first_ns == _NO_TIME:
-            first_ns = min((time_ns for time_ns in firsts if time_ns != _NO_TIME), default=last_ns)
-        if last_ns == _NO_TIME:
+        extent = _extent(table)
+        if extent is None:
             return True
-        names = _names(table, self._rule.fields)
+        present = _distinct_names(table, self._rule.fields)
         if self._series is None and trace == self._first_trace:
             if len(self._first_names) < MAX_SERIES:
-                self._first_names.update(names)
-            self._first.claim(trace, first_ns, last_ns, self._rule)
-            self._note_unfinished(table, names)
+                self._first_names |= present
+            self._first.claim(trace, *extent, self._rule)
+            self._note_unfinished(table)
             return True
         # Most series are wholly new or wholly known, which saves looking at each record.
-        verdicts = {name: self._settle(name, trace, first_ns, last_ns) for name in set(names)}
+        verdicts = {name: self._settle(name, trace, *extent) for name in present}
         if all(verdicts.values()):
-            self._note_unfinished(table, names)
+            self._note_unfinished(table)
             return True
         if table.kind is kfd.Stall:
-            return self._choose_stalls(table, names, trace)
-        if all(verdict is False for verdict in verdicts.values()) and _NO_TIME not in firsts:
+            return self._choose_stalls(table, trace)
+        if set(verdicts.values()) == {False} and _NO_TIME not in table.numbers("time_ns"):
             return False
         mask = bytearray()
-        for name, first, last in zip(names, firsts, lasts, strict=True):
-            verdict = verdicts[name]
-            if verdict is None and last != _NO_TIME:
-                verdict = self._settle(name, trace, first, last)
-            mask.append(bool(verdict) or last == _NO_TIME)
+        rows = zip(_names(table, self._rule.fields), *_times(table), strict=True)
+        for name, first_ns, last_ns in rows:
+            verdict = True if last_ns == _NO_TIME else verdicts[name]
+            if verdict is None:
+                verdict = self._settle(name, trace, first_ns, last_ns)
+            mask.append(bool(verdict))
         return bytes(mask)
 
     def release(self, trace: Hashable, end_ns: int) -> None:
@@ -206,8 +207,9 @@ class _Kind:
                 series.stretches = [attrs.evolve(stretch) for stretch in self._first.stretches]
         return self._series[name]
 
-    def _choose_stalls(self, table: Table, names: Sequence[Hashable], trace: Hashable) -> bytes:
+    def _choose_stalls(self, table: Table, trace: Hashable) -> bytes:
         mask = bytearray()
+        names = _names(table, self._rule.fields)
         rows = zip(names, table.numbers("time_ns"), table.values("duration_ns"), strict=True)
         for name, time_ns, duration_ns in rows:
             is_new = bool(self._settle(name, trace, time_ns, time_ns))
@@ -220,9 +222,10 @@ class _Kind:
             mask.append(is_new)
         return bytes(mask)
 
-    def _note_unfinished(self, table: Table, names: Sequence[Hashable]) -> None:
-        if table.kind is not kfd.Stall:
+    def _note_unfinished(self, table: Table) -> None:
+        if table.kind is not kfd.Stall or _bounds(table, "duration_ns")[0] >= 0:
             return
+        names = _names(table, self._rule.fields)
         rows = zip(names, table.numbers("time_ns"), table.numbers("duration_ns"), strict=True)
         for name, time_ns, duration_ns in rows:
             if duration_ns < 0:
@@ -232,6 +235,49 @@ class _Kind:
         self._unfinished[name, time_ns] = None
         if len(self._unfinished) > MAX_UNFINISHED:
             del self._unfinished[next(iter(self._unfinished))]
+
+
+def _numpy_for(table: Table) -> Any:
+    """Return numpy if a table is worth it and it is loaded anyway. A recorder never loads it."""
+    return sys.modules.get("numpy") if table.length >= _WORTH_NUMPY else None
+
+
+def _bounds(table: Table, field: str) -> tuple[int, int]:
+    numbers, numpy = table.numbers(field), _numpy_for(table)
+    if numpy is None:
+        return min(numbers), max(numbers)
+    values = numpy.asarray(numbers)
+    return int(values.min()), int(values.max())
+
+
+def _extent(table: Table) -> tuple[int, int] | None:
+    """Return the first and last moment that a table stands for, or None if it has no time."""
+    first_ns, last_ns = _bounds(table, "time_ns")
+    if last_ns == _NO_TIME:
+        return None
+    if first_ns == _NO_TIME:
+        first_ns = min(time_ns for time_ns in table.numbers("time_ns") if time_ns != _NO_TIME)
+    if table.kind is host.HostActivity:
+        row = indexOf(table.numbers("time_ns"), first_ns)
+        first_ns = _times(table.slice(row, row + 1))[0][0]
+    return first_ns, last_ns
+
+
+def _distinct_names(table: Table, fields: tuple[str, ...]) -> set[Hashable]:
+    """Return the names of the series that a table has records of."""
+    if not fields:
+        return {None}
+    numpy = _numpy_for(table)
+    if numpy is None or fields not in (("pid",), ("pid", "gpu_id")):
+        return set(_names(table, fields))
+    pids = numpy.asarray(table.numbers("pid")).astype(numpy.int64)
+    if fields == ("pid",):
+        lowest = int(pids.min())
+        if int(pids.max()) - lowest < _MAX_COUNTED:  # counting is much faster than sorting
+            return set((numpy.flatnonzero(numpy.bincount(pids - lowest)) + lowest).tolist())
+        return set(numpy.unique(pids).tolist())
+    pairs = numpy.unique(pids << 32 | numpy.asarray(table.numbers("gpu_id")))
+    return {divmod(pair, 2**32) for pair in pairs.tolist()}
 
 
 def _times(table: Table) -> tuple[Sequence[int], Sequence[int]]:

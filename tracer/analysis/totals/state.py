@@ -51,6 +51,10 @@ _DRIVER_EVENTS = (
     records.QueueRestore,
 )
 
+# The spans say all that these do, and a storm is mostly made of them. So they are dropped
+# at once, unless a fold has a handler for them.
+_SAID_BY_SPANS = {records.FaultStart, records.FaultEnd, records.MigrateStart, records.MigrateEnd}
+
 _Fold = TypeVar("_Fold", bound=Fold)
 
 
@@ -136,7 +140,7 @@ class State:
         """Take a paired batch. Raises InputError if a table would pass its limit."""
         trace = self._trace_of(batch.header)
         trace.extend(batch)
-        batch = self._overlaps.filter(batch)
+        batch = self._overlaps.filter(batch.without(_SAID_BY_SPANS - self._handlers.keys()))
         for fold in self.folds:
             fold.add_batch(batch, trace)
         for piece in batch.pieces(4 * CHUNK):
