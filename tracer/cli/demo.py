@@ -33,6 +33,6 @@ def command(output: OutputOptions) -> int:
         if status != 0:
             return status
         print("\nWhat `kfd-tracer report` says:", flush=True)
-        summary.print_report(str(plan.recording))
+        summary.print_report(summary.read_report(str(plan.recording)))
     print("\nNow trace your own job: kfd-tracer record -- ./app")
     return 0

@@ -1,43 +1,53 @@
-"""kfd-tracer diff"""
+"""`kfd-tracer diff`: compare two runs."""
 
 import json
 import sys
-from typing import Any
+from typing import ClassVar
 
+import attrs
 import click
 
-from tracer.cli import inputs, summary
-from tracer.cli.plan import with_options
+from tracer import analysis
+from tracer.cli import declare, summary, values
+from tracer.cli.inputs import NarrowingOptions, WindowOptions, open_files
+from tracer.cli.options.guard import GuardOptions
 from tracer.views.style import screen_size, write_lines
 
 
-@click.command("diff")
-@click.argument("before", type=inputs.FILE)
-@click.argument("after", type=inputs.FILE)
-@click.option("--json", "as_json", is_flag=True, help="Print the figures as one JSON object.")
-@with_options(summary, inputs.NARROWING)
-def command(before: str, after: str, **options: Any) -> int:
-    """Compare the main figures of two recordings: did the fix work?
+@attrs.frozen(kw_only=True)
+class DiffOptions:
+    HEADING: ClassVar[str] = "What to show"
 
-    Each is a recording, a text log or a folder of them. The narrowing options apply to both, and
-    --fail-if to AFTER.
+    before: str = declare.argument(type=values.PATH)
+    after: str = declare.argument(type=values.PATH)
+    as_json: bool = declare.option(
+        "--json", is_flag=True, help="Print the figures as one JSON object."
+    )
+
+
+@declare.command("diff")
+def command(
+    diff: DiffOptions, window: WindowOptions, narrowing: NarrowingOptions, guard: GuardOptions
+) -> int:
+    """Compare the findings and main figures of two runs: did the fix work?
+
+    Each is a recording, a log or a folder of them. The options that choose a part of the input
+    apply to both, and --fail-if to AFTER.
     """
-    if before == after == "-":
-        raise click.UsageError("only one of BEFORE and AFTER can be standard input")
     summary.use_one_thread()
     from tracer.views.report import comparison
 
+    if diff.before == diff.after == "-":
+        raise click.UsageError("only one of BEFORE and AFTER can be standard input")
     reports = []
-    for path in before, after:
-        with inputs.open_inputs(options, [path]) as opened:
-            reports.append(summary.analyse(opened)[0])
-    old, new = reports
-    try:
-        if options["as_json"]:
-            print(json.dumps(comparison.to_dict(old, new), indent=2), flush=True)
+    for path in diff.before, diff.after:
+        with open_files([path], window, narrowing, parallel=True) as inputs:
+            reports.append(analysis.analyse(inputs))
+    before, after = reports
+    with summary.reader_may_leave():
+        if diff.as_json:
+            print(json.dumps(comparison.to_dict(before, after), indent=2), flush=True)
         else:
-            width = screen_size(sys.stdout)[0]
-            write_lines(comparison.lines(old, new, width=width), sys.stdout)
-    except BrokenPipeError:
-        summary.discard_stdout()
-    return summary.judge(new, options["conditions"])
+            width, _ = screen_size(sys.stdout)
+            write_lines(comparison.lines(before, after, width=width), sys.stdout)
+    return summary.judge(after, guard.conditions)

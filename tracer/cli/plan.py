@@ -11,6 +11,7 @@ from tracer import sources
 
 if TYPE_CHECKING:
     from tracer.cli.options.target import TargetOptions
+    from tracer.recording.selection import Selection
     from tracer.records import Record
     from tracer.trace.nursery import Sink, Source, Trace
 
@@ -56,11 +57,12 @@ def make_plan(
     *groups: Configures,
     counts_by_default: bool = False,
     host: "sources.Host | None" = None,
+    selection: "Selection | None" = None,
 ) -> Plan:
     """Build a plan from the options, and give it the sources that every such trace has.
 
     `counts_by_default` asks for the default perf counters, and `host` replaces the usual source of
-    the host's context.
+    the host's context. `selection` is the part of a file to play back.
     """
     plan = Plan(counts_by_default=counts_by_default)
     for group in (target, *groups):
@@ -86,6 +88,8 @@ def make_plan(
             follow=target.follow,
             page_size=target.page_size,
             realtime=target.realtime,
+            selection=selection,
+            in_time_order=not target.follow,
         )
         plan.sources.append(replay)
     return plan

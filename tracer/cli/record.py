@@ -51,7 +51,9 @@ def command(
       kfd-tracer record -- ./app
       sudo kfd-tracer record --pid 4242 --duration 1m
     """
-    plan = make_plan(target, perf, runtime, always_on, fleet, plugins, counts_by_default=True)
+    plan = make_plan(
+        target, output, perf, runtime, always_on, fleet, plugins, counts_by_default=True
+    )
     if output.output is not None:
         output.add_recording(plan, output.output)
     elif not plan.sinks:

@@ -1,74 +1,117 @@
-"""kfd-tracer report"""
+"""`kfd-tracer report`: explain recordings and logs."""
 
 import contextlib
 import itertools
 import json
-from typing import TYPE_CHECKING, Any
+import sys
+from typing import ClassVar, Literal
 
+import attrs
 import click
 
-from tracer.cli import inputs, summary
+from tracer import analysis, files
+from tracer.cli import declare, summary, values
+from tracer.cli.declare import option
+from tracer.cli.inputs import FileArguments, Inputs, NarrowingOptions, WindowOptions, open_files
 from tracer.cli.messages import say
-from tracer.cli.plan import with_options
+from tracer.cli.options.guard import GuardOptions
+from tracer.views.style import Line, write_lines
 
-if TYPE_CHECKING:
-    from tracer.analysis.report.results import Report
+# JSON is printed in large pieces, because with PYTHONUNBUFFERED every write is a system call.
+_TOKENS_IN_A_WRITE = 10_000
 
 
-@click.command("report")
-@click.option("--full", is_flag=True, help="Show every row, not only what fits the screen.")
-@click.option("--json", "as_json", is_flag=True, help="Print everything as one JSON object.")
-@click.option(
-    "--html",
-    metavar="OUT",
-    type=click.Path(readable=False),
-    help="Also write a self-contained page, with a timeline and a picture of addresses by time.",
-)
-@click.option("--force", is_flag=True, help="Write the page over an existing file.")
-@with_options(summary, inputs)
-def command(**options: Any) -> int:
-    """Say what stalled or slowed a job, and why.
+@attrs.frozen(kw_only=True)
+class DisplayOptions:
+    HEADING: ClassVar[str] = "What to show"
 
-    FILE is a recording, a text log of driver lines, a folder of them, or - for standard input.
-    Several are merged.
+    full: bool = option(
+        "--full", is_flag=True, help="Show every row, not only what fits the screen."
+    )
+    by: Literal["job", "host", "cause", "day"] | None = option(
+        "--by",
+        type=click.Choice(["job", "host", "cause", "day"]),
+        help="Add up the time lost and the incidents for each of these, worst first.",
+    )
+    share: bool = option(
+        "--share",
+        is_flag=True,
+        help="Print Markdown for a public bug report, without host names, user names, home "
+        "folders or the command's arguments.",
+    )
+    as_json: bool = option("--json", is_flag=True, help="Print everything as one JSON object.")
+    html: str | None = option(
+        "--html",
+        metavar="OUT",
+        type=values.PATH,
+        help="Also write a page with a timeline that you can zoom. It is one file, and works "
+        "offline.",
+    )
+    force: bool = option("--force", is_flag=True, help="Write the page over an existing file.")
+
+    def check(self) -> None:
+        wants_stdout = {"--share": self.share, "--json": self.as_json, "--html -": self.html == "-"}
+        rivals = [name for name, wanted in wants_stdout.items() if wanted]
+        if len(rivals) > 1:
+            remedy = "name a file" if self.html == "-" else "give only one"
+            raise click.UsageError(
+                f"{rivals[0]} and {rivals[1]} both need standard output: {remedy}"
+            )
+
+
+@declare.command("report")
+def command(
+    arguments: FileArguments,
+    display: DisplayOptions,
+    window: WindowOptions,
+    narrowing: NarrowingOptions,
+    guard: GuardOptions,
+) -> int:
+    """Say what slowed, hung or crashed a job, and what to try.
+
+    FILE is a recording, a kernel log, a job's stderr, a PyTorch profiler trace, a folder, or - for
+    standard input. Several are merged.
+
+    \b
+      kfd-tracer report trace.msgpack
+      journalctl -k -b -1 | kfd-tracer report -
+      kfd-tracer report recordings/ --since -7d --by job
     """
-    html = options["html"]
-    if html == "-" and options["as_json"]:
-        raise click.UsageError("--json and --html - both need standard output: name a file")
+    display.check()
     summary.use_one_thread()
-    with inputs.open_inputs(options) as opened:
-        if html is None:
-            report = summary.analyse(opened)[0]
+    with open_files(arguments.files, window, narrowing, parallel=True) as inputs:
+        if display.html is None:
+            report = analysis.analyse(inputs, by=display.by)
         else:
-            report = _analyse_and_draw(opened, html, force=options["force"])
-        try:
-            if options["as_json"]:
-                # In large pieces: with PYTHONUNBUFFERED, every write is a system call.
-                tokens = json.JSONEncoder(indent=2).iterencode(report.to_dict())
-                while piece := "".join(itertools.islice(tokens, 10_000)):
-                    print(piece, end="")
-                print(flush=True)
-            elif html != "-":
-                summary.show_report(report, full=options["full"])
-        except BrokenPipeError:  # as in `| head`, which must not hide a condition that holds
-            summary.discard_stdout()
-        status = summary.judge(report, options["conditions"])
+            report = _analyse_and_draw(inputs, display.html, display)
+        with summary.reader_may_leave():
+            _print(report, display)
+        status = summary.judge(report, guard.conditions)
     return status
 
 
-def _analyse_and_draw(opened: inputs.Inputs, path: str, *, force: bool) -> "Report":
-    from tracer.recording.output import Output
+def _analyse_and_draw(inputs: Inputs, path: str, display: DisplayOptions) -> "analysis.Report":
     from tracer.views.report import page
-    from tracer.views.report.spool import Spool
 
-    opened.check_output(path, force=force)
-    # Opened first, so that a wrong path does not cost the whole reading.
-    with (
-        contextlib.closing(Output(path, force=force)) as output,
-        contextlib.closing(Spool()) as spool,
-    ):
-        report, state, assembly = summary.analyse(opened, spool)
-        output.write(page.render(report, state, assembly, spool).encode())
+    inputs.check_output(path, force=display.force)
+    # The page is opened first, so that a wrong path does not cost the whole reading.
+    with contextlib.closing(files.Output(path, force=display.force)) as output:
+        report = analysis.analyse(inputs, by=display.by, charts=True)
+        output.write(page.render(report).encode())
     if path != "-":
         say(f"wrote {path}")
     return report
+
+
+def _print(report: "analysis.Report", display: DisplayOptions) -> None:
+    if display.as_json:
+        tokens = json.JSONEncoder(indent=2).iterencode(report.to_dict())
+        while piece := "".join(itertools.islice(tokens, _TOKENS_IN_A_WRITE)):
+            print(piece, end="")
+        print(flush=True)
+    elif display.share:
+        from tracer.views.report import share
+
+        write_lines(map(Line, share.render(report).splitlines()), sys.stdout)
+    elif display.html != "-":
+        summary.print_report(report, full=display.full)

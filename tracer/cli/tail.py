@@ -12,6 +12,7 @@ import click
 from tracer import files, sinks
 from tracer.cli import declare, tracing, values
 from tracer.cli.declare import option
+from tracer.cli.inputs import WindowOptions
 from tracer.cli.options.fleet import FleetOptions
 from tracer.cli.options.output import OutputOptions
 from tracer.cli.options.perf import PerfOptions
@@ -21,6 +22,7 @@ from tracer.cli.options.target import TargetOptions
 from tracer.cli.plan import Plan, make_plan
 from tracer.errors import OutputError
 from tracer.fleet import is_broker_url
+from tracer.recording.selection import Selection
 
 # A number may be pasted as our own lines print it, with a name and a # before it.
 _NUMBER = re.compile(r"(?:\w+#)?(?:(?P<decimal>[0-9]{1,10})|0x(?P<hex>[0-9a-fA-F]{1,8}))")
@@ -93,6 +95,7 @@ class LineOptions:
 def command(
     lines: LineOptions,
     target: TargetOptions,
+    window: WindowOptions,
     output: OutputOptions,
     runtime: RuntimeOptions,
     perf: PerfOptions,
@@ -114,7 +117,7 @@ def command(
     gpu_ids = _numbers(lines.gpus, "--gpu", "a gpu_id: kfd-tracer list shows them")
     kinds = values.parse_kinds(lines.kinds, "--kind")
 
-    plan = make_plan(target, perf, runtime, fleet, plugins)
+    plan = make_plan(target, perf, runtime, fleet, plugins, selection=_selection(window, target))
     if output.output is not None:
         output.add_recording(plan, output.output)
     with _open_lines(lines.print_to, plan) as file:
@@ -129,6 +132,16 @@ def command(
         )
         plan.sinks.append(terminal)
         return tracing.run(plan)
+
+
+def _selection(window: WindowOptions, target: TargetOptions) -> Selection | None:
+    if window == WindowOptions():
+        return None
+    if target.source is None or is_broker_url(target.source):
+        raise click.UsageError(
+            "--since, --until, --around, --host and --job go with --from and a file or a folder"
+        )
+    return window.selection()
 
 
 def _is_merged(source: str | None) -> bool:

@@ -37,7 +37,7 @@ class TraceGuard:
         """Return the report on the test so far. Tracing goes on afterwards."""
         self._running.close()
         with read(self.folder) as recording:
-            report = analysis.analyse(recording)  # type: ignore[arg-type,unused-ignore]
+            report = analysis.analyse(recording)
         self._start()
         return report
 
@@ -51,7 +51,7 @@ class TraceGuard:
         if not conditions:
             raise ValueError('give at least one condition, such as "stalled>100ms"')
         report = self.report()
-        checks = analysis.check(report, *conditions)  # type: ignore[attr-defined,unused-ignore]
+        checks = analysis.check(report, *conditions)
         problems = [check for check in checks if check.outcome != "passed" or check.caveat]
         if not problems:
             return

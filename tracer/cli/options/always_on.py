@@ -63,7 +63,8 @@ class AlwaysOnOptions:
                     "--dir would remove what --from reads: choose another folder"
                 )
         try:
-            plan.sinks.append(FlightRecorder(folder, **values.given(max_bytes=self.max_size)))
+            size = values.given(max_bytes=self.max_size)
+            plan.sinks.append(FlightRecorder(folder, owner=plan.user, group=plan.group, **size))
         except ValueError as error:
             raise click.UsageError(f"--max-size is too small: {error}, as in 64K or 2G") from None
         if not plan.kinds_were_chosen and plan.played_from is None:

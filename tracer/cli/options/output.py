@@ -32,6 +32,15 @@ class OutputOptions:
         "for the host, the rank and the tracer's pid.",
     )
     force: bool = option("--force", is_flag=True, help="Overwrite the file if it exists.")
+    group: str | None = option(
+        "--group",
+        metavar="NAME",
+        help="Let this group read the recording, or all that --dir keeps. Otherwise only its "
+        "owner can.",
+    )
+
+    def configure(self, plan: Plan) -> None:
+        plan.group = self.group
 
     def add_recording(self, plan: Plan, pattern: str) -> None:
         """Add a sink that writes to the file of this name, or to standard output for "-"."""
@@ -41,7 +50,7 @@ class OutputOptions:
                 raise click.UsageError("-o - needs standard output to itself, and not a terminal")
         elif _is_played_back(path, plan.played_from):
             raise OutputError(f"{path} is also the input", remedy="choose another name")
-        plan.sinks.insert(0, sinks.File(path, force=self.force))
+        plan.sinks.insert(0, sinks.File(path, force=self.force, owner=plan.user, group=self.group))
         plan.recording = path
 
 
