@@ -12,8 +12,8 @@ FLOORS = [
     "recording trace fleet",
     "analysis",
     "views export doctor",
-    "sources sinks testing",
-    "opening aio sync __init__",
+    "sources sinks",
+    "opening aio sync testing __init__",
     "cli __main__",
 ]
 FLOOR = {name: floor for floor, names in enumerate(FLOORS) for name in names.split()}

@@ -58,11 +58,13 @@ def make_plan(
     counts_by_default: bool = False,
     host: "sources.Host | None" = None,
     selection: "Selection | None" = None,
+    in_time_order: bool = False,
 ) -> Plan:
     """Build a plan from the options, and give it the sources that every such trace has.
 
     `counts_by_default` asks for the default perf counters, and `host` replaces the usual source of
-    the host's context. `selection` is the part of a file to play back.
+    the host's context. `selection` is the part of the files to play back, and
+    `in_time_order` merges them by the wall clock.
     """
     plan = Plan(counts_by_default=counts_by_default)
     for group in (target, *groups):
@@ -89,7 +91,7 @@ def make_plan(
             page_size=target.page_size,
             realtime=target.realtime,
             selection=selection,
-            in_time_order=not target.follow,
+            in_time_order=in_time_order and not target.follow,
         )
         plan.sources.append(replay)
     return plan

@@ -117,7 +117,8 @@ def command(
     gpu_ids = _numbers(lines.gpus, "--gpu", "a gpu_id: kfd-tracer list shows them")
     kinds = values.parse_kinds(lines.kinds, "--kind")
 
-    plan = make_plan(target, perf, runtime, fleet, plugins, selection=_selection(window, target))
+    selection = _selection(window, target)
+    plan = make_plan(target, perf, runtime, fleet, plugins, selection=selection, in_time_order=True)
     if output.output is not None:
         output.add_recording(plan, output.output)
     with _open_lines(lines.print_to, plan) as file:

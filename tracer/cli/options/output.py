@@ -16,7 +16,7 @@ from tracer.files import identity
 from tracer.fleet import is_broker_url
 from tracer.host.processes import rank_in
 from tracer.recording.folder import host_name
-from tracer.recording.reader import find_files
+from tracer.recording.paths import find_files
 
 
 @attrs.frozen(kw_only=True)
