@@ -229,7 +229,7 @@ for limit in range(3, soft):
 
 def test_a_missing_hardware_pmu_is_named():
     error = OSError(errno.ENOENT, "No such file or directory")
-    assert "no PMU that offers it" in refusals.cause(error, events.built_in("cycles"), 1)
+    assert "no PMU that offers it" in refusals.cause(error, events.built_in("cycles"), 1).cause
 
 
 def test_list_shows_what_this_machine_has():

@@ -2,6 +2,7 @@
 
 Inside, `names` turns text into `events`, with the help of `pmus` and `tracepoints`. `descriptors`
 opens them, and then `counting` reads totals, or `sampling` drains rings into a `decoder`.
+`probes` has the kernel probes behind `sources.Causes`.
 """
 
 from typing import TYPE_CHECKING

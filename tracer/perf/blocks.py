@@ -22,15 +22,16 @@ class Block:
 
 
 def _exists(name: str) -> bool:
-    """Only an open tells which generic events a processor has."""
+    """Whether this processor has a generic event, which only opening it can tell."""
     event = events.built_in(name)
     return event is not None and syscall.can_open(event, syscall.Mode())
 
 
 def list_blocks() -> list[Block]:
-    """The software events, the generic hardware events that open here, and each PMU in sysfs."""
+    """List the software events, the hardware events that open here, and each PMU in sysfs."""
     blocks = [Block(name="software", counters=tuple(events.software_names()))]
-    if hardware := tuple(filter(_exists, events.hardware_names())):
+    hardware = tuple(filter(_exists, events.hardware_names()))
+    if hardware:
         blocks.append(Block(name="hardware", counters=hardware))
     for pmu in map(pmus.Pmu, pmus.pmu_names()):
         # The probes need a place in a program, which no name can give.

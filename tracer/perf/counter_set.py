@@ -28,6 +28,9 @@ def _release(held: counting.Counting, owner: int) -> None:
 class CounterSet:
     """Counters for the calling process, another `pid`, or `all_processes`. Threads may share one.
 
+    `names` are events as perf spells them, such as "page-faults" or "{cycles,instructions}". A
+    malformed one is a ValueError, and one that this machine lacks an UnavailableError.
+
     Making one checks the names and opens nothing. Entering `with` acquires the counters, and
     leaving it stops and releases them. Every step may be repeated without harm.
 
@@ -94,7 +97,7 @@ class CounterSet:
                 self._acquired().start()
 
     def query(self) -> dict[str, Counter]:
-        """Each counter's reading, running or stopped. `delta` is since the last query."""
+        """Return each counter's reading, running or stopped. `delta` is since the last query."""
         with self._lock:
             held = self._acquired()
             readings = held.read()

@@ -2,9 +2,10 @@
 
 from collections import Counter as Tally
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from tracer.clock import now_ns
-from tracer.errors import UnavailableError, remedy
+from tracer.errors import UnavailableError, from_os_error
 from tracer.perf import pmus, refusals, syscall
 from tracer.perf.descriptors import Descriptors, Opened, Scope
 from tracer.perf.events import Event, Group
@@ -13,11 +14,25 @@ from tracer.records import Counter
 _MODE = syscall.Mode(read_format=syscall.READ_TIMES)
 
 
+class _Totals(NamedTuple):
+    """An event's running totals, summed over its descriptors."""
+
+    value: int = 0
+    enabled_ns: int = 0
+    running_ns: int = 0
+
+
+def _difference(value: int, earlier: int) -> int:
+    """Subtract two readings of a 64-bit counter, which may have wrapped between them."""
+    return (value - earlier + (1 << 63)) % (1 << 64) - (1 << 63)
+
+
 def check_limits(groups: Sequence[Group]) -> None:
     """Refuse more counters that must run together than their hardware is known to have."""
     pinned = [event for group in groups if group[0].flags & syscall.PINNED for event in group]
     for together in *groups, pinned:
-        cards = Tally(found[1] for e in together if (found := pmus.AMDGPU.fullmatch(e.pmu)))
+        matches = (pmus.AMDGPU.fullmatch(event.pmu) for event in together)
+        cards = Tally(match[1] for match in matches if match)
         for card, count in cards.items():
             if count > pmus.AMDGPU_COUNTERS:
                 raise ValueError(
@@ -27,11 +42,12 @@ def check_limits(groups: Sequence[Group]) -> None:
 
 
 def taken(event: Event) -> UnavailableError:
-    return refusals.refusal(
-        event,
-        f"it is pinned, and the {event.pmu} PMU's counters are taken; "
+    """Build the error for a pinned event that has no counter."""
+    reason = refusals.Reason(
+        f"it is pinned, and the {event.pmu} PMU's counters are taken",
         "stop the other profiler, pin fewer, or let them take turns",
     )
+    return refusals.refusal(event, reason)
 
 
 class Counting:
@@ -45,7 +61,7 @@ class Counting:
         self.evicted: list[Event] = []
         self.running = False
         self._has_run = False
-        self._last: dict[str, tuple[int, int, int]] = {}
+        self._last: dict[str, _Totals] = {}
 
     def start(self) -> None:
         """Start all of them or none."""
@@ -69,7 +85,8 @@ class Counting:
         self.running = False
         self.descriptors.close()
 
-    def _totals(self, opened: Opened) -> tuple[int, int, int] | None:
+    def _totals(self, opened: Opened) -> _Totals | None:
+        """Read an event, or return None if it is pinned and has lost its counter."""
         # The IOMMU's driver adds the whole hardware count at each read of a running event, and
         # zeroes it only at a start. A stopped event is read once, by the stop.
         pause = self.running and pmus.IOMMU.fullmatch(opened.event.pmu)
@@ -87,11 +104,12 @@ class Counting:
                 enabled_ns += words[1]
                 running_ns += words[2]
         except OSError as error:
-            raise UnavailableError(f"cannot read {opened.event.name}: {remedy(error)}") from error
-        return value % (1 << 64), enabled_ns, running_ns
+            what = f"cannot read {opened.event.name}"
+            raise from_os_error(UnavailableError, what, error) from error
+        return _Totals(value % (1 << 64), enabled_ns, running_ns)
 
     def read(self) -> list[Counter]:
-        """Each counter, summed over its threads or CPUs."""
+        """Return each counter, summed over its threads or CPUs."""
         self.evicted = []
         time_ns = now_ns()
         return [self._reading(opened, time_ns) for opened in self.descriptors.opened]
@@ -99,17 +117,18 @@ class Counting:
     def _reading(self, opened: Opened, time_ns: int) -> Counter:
         event = opened.event
         value = delta = enabled_ns = running_ns = None
-        if (totals := self._totals(opened)) is None:
+        totals = self._totals(opened)
+        if totals is None:
             self.evicted.append(event)
         else:
-            before = self._last.get(event.name, (0, 0, 0))
+            before = self._last.get(event.name, _Totals())
             self._last[event.name] = totals
             _, enabled_ns, running_ns = totals
             # Neither time moves while a process sleeps, and then 0 is the true count.
             if self._has_run and (running_ns or not enabled_ns):
-                value = totals[0]
-                if running_ns > before[2] or enabled_ns == before[1]:
-                    delta = (value - before[0] + (1 << 63)) % (1 << 64) - (1 << 63)
+                value = totals.value
+                if running_ns > before.running_ns or enabled_ns == before.enabled_ns:
+                    delta = _difference(value, before.value)
         return Counter(
             time_ns=time_ns,
             name=event.name,

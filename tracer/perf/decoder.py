@@ -4,6 +4,7 @@ A storm is a long run of samples of one size, so each of its columns is cut out 
 strided slice. Only call chains and tracepoints' fields cost Python's time for each sample.
 """
 
+import mmap
 import struct
 from array import array
 from collections.abc import Sequence
@@ -22,7 +23,10 @@ BASE = syscall.IP | syscall.TID | syscall.TIME
 _HEADER = struct.Struct("=IHH")
 _MMAP2 = struct.Struct("=iiQQQB3x20sII")
 _BY_EXEC, _HAS_BUILD_ID = 1 << 13, 1 << 14
-_TRAILER = 16
+_TRAILER = 16  # the pid, tid and time that end each record but a sample
+_ANONYMOUS = "//anon"
+# Where a sample's fields are, in 8-byte words.
+_IP_WORD, _IDS_WORD, _TIME_WORD, _ADDRESS_WORD = 1, 2, 3, 4
 _NULL = (1 << 64) - 1
 # The top values in a call chain are markers such as "user mode from here on".
 _FIRST_MARKER = (1 << 64) - 4095
@@ -42,23 +46,29 @@ class Layout(NamedTuple):
 
 
 def _shifted(times: bytes, offset_ns: int) -> bytes:
-    """Each time plus an offset that is not negative, as one addition of two long integers."""
+    """Add an offset, which must not be negative, to each 64-bit time in a column.
+
+    Both columns are taken as one long integer each, so that it is one addition and no loop.
+    """
     offsets = offset_ns.to_bytes(8, "little") * (len(times) // 8)
     total = int.from_bytes(times, "little") + int.from_bytes(offsets, "little")
     return total.to_bytes(len(times) + 1, "little")[:-1]
 
 
 def _ids(pairs: bytes) -> tuple[bytes, bytes]:
-    """The pid and tid columns."""
+    """Split a column of pid and tid pairs into a column of each."""
     count = len(pairs) // 8
-    if pairs == pairs[:8] * count:
+    if pairs == pairs[:8] * count:  # a storm usually comes from one thread
         return pairs[:4] * count, pairs[4:8] * count
     halves = array("i", pairs)
     return halves[0::2].tobytes(), halves[1::2].tobytes()
 
 
 def _run_length(data: bytes, at: int, size: int) -> int:
-    """How many samples follow each other from `at`. The window grows, so the cost is linear."""
+    """Count the samples of one size that follow each other from `at`.
+
+    It looks at the first byte of where each record would begin, a growing window at a time.
+    """
     count, window, most = 0, _FIRST_WINDOW, (len(data) - at) // size
     while count < most:
         window = min(window, most - count)
@@ -72,16 +82,17 @@ def _run_length(data: bytes, at: int, size: int) -> int:
 def _mapping(time_ns: int, misc: int, body: bytes) -> Mapping:
     pid, _, address, size, offset, id_size, build_id, protection, flags = _MMAP2.unpack_from(body)
     path = decode(body[_MMAP2.size :].partition(b"\0")[0])
-    allowed = (letter if protection & 1 << bit else "-" for bit, letter in enumerate("rwx"))
+    allowed = (letter if protection & (1 << bit) else "-" for bit, letter in enumerate("rwx"))
+    is_file = path.startswith("/") and path != _ANONYMOUS
     return Mapping(
         time_ns=time_ns,
         pid=pid,
         address=address,
         size_bytes=size,
         # For memory that is no file's, the kernel gives the address again.
-        offset_bytes=offset if path.startswith("/") and path != "//anon" else 0,
-        permissions="".join(allowed) + ("s" if flags & 1 else "p"),
-        path=None if path == "//anon" else path,
+        offset_bytes=offset if is_file else 0,
+        permissions="".join(allowed) + ("s" if flags & mmap.MAP_SHARED else "p"),
+        path=None if path == _ANONYMOUS else path,
         build_id=(build_id[:id_size].hex() or None) if misc & _HAS_BUILD_ID else None,
     )
 
@@ -104,6 +115,8 @@ class Fork(NamedTuple):
 
 
 class Decoded(NamedTuple):
+    """What one helping of a ring held. `others` are mappings, names and losses."""
+
     samples: Table | None
     others: list[Record]
     forks: list[Fork]
@@ -123,8 +136,12 @@ class Decoder:
         return Lost(time_ns=time_ns, where=where, count=count, kinds=self._layout.kinds)
 
     def decode(self, data: bytes, now_ns: int, offset_ns: int = 0) -> Decoded:
-        """Whole records, whose times are `offset_ns` behind ours. Damage ends in a `Lost`."""
+        """Decode whole records, whose times are `offset_ns` behind ours.
+
+        Decoding stops at any damage, which is reported as a `Lost` at `now_ns`.
+        """
         found = Decoded(None, [], [])
+        # Of each sample: its fields of fixed size, and the values that follow them.
         heads: list[bytes] = []
         tails: dict[str, list[Any]] = {"callchain": [], "fields": []}
         at, throttled = 0, False
@@ -191,18 +208,18 @@ class Decoder:
         layout, step = self._layout, self._size // 8
         words = array("Q", heads)
         count = len(words) // step
-        times = words[3::step].tobytes()
-        pids, tids = _ids(words[2::step].tobytes())
+        times = words[_TIME_WORD::step].tobytes()
+        pids, tids = _ids(words[_IDS_WORD::step].tobytes())
         columns: dict[str, Column] = {
             "time_ns": _shifted(times, offset_ns) if offset_ns else times,
             "event": Texts(struct.pack("=I", layout.code) * count, layout.names),
             "pid": pids,
             "tid": tids,
             "cpu": struct.pack("=I", self._cpu) * count,
-            "ip": words[1::step].tobytes(),
+            "ip": words[_IP_WORD::step].tobytes(),
         }
         if layout.sample_type & syscall.ADDR:
-            addresses = words[4::step]
+            addresses = words[_ADDRESS_WORD::step]
             if not layout.zero_is_address:
                 addresses = array("Q", [address or _NULL for address in addresses])
             columns["address"] = addresses.tobytes()

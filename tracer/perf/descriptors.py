@@ -6,12 +6,13 @@ import os
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from tracer.errors import UnavailableError, remedy
+from tracer.errors import UnavailableError, from_os_error
 from tracer.perf import events, pmus, refusals, syscall
 from tracer.perf.events import Event, Group
 from tracer.perf.syscall import Mode
 
 ATTACH_TRIES = 4
+ANY = -1  # perf_event_open's word for every task, every CPU, or no group
 MISSED_THREADS = (
     "the process was starting threads while perf attached to it, so some may be missed: "
     "launch it under the tracer to be sure"
@@ -19,14 +20,20 @@ MISSED_THREADS = (
 
 
 class Scope(NamedTuple):
-    """Whom to watch. A `pid` of None is the machine. One that is `held` counts from its exec."""
+    """Whom to watch: a process, or with a `pid` of None the whole machine.
+
+    `held` says that the process is a command that waits to exec, and is watched from then on.
+    """
 
     pid: int | None
     held: bool = False
 
 
 class Opened:
-    """One event's descriptors, and the CPU of each, or -1."""
+    """One event's descriptors, and the CPU of each, which is -1 for any.
+
+    An event that `leads` its group is the one that is switched on and off.
+    """
 
     def __init__(self, event: Event, *, leads: bool, waits_for_exec: bool) -> None:
         self.event = event
@@ -44,7 +51,7 @@ def _threads(pid: int) -> set[int]:
 
 
 def _has_user_part(event: Event) -> bool:
-    """Whether it means anything without kernel mode. The others would count 0, with no error."""
+    """Whether an event means anything in user mode alone. Others would count 0, with no error."""
     is_generic = event.type in (events.SOFTWARE, events.HARDWARE, events.CACHE, events.RAW)
     return (is_generic or event.pmu.startswith(("cpu", "arm"))) and not (
         event.machine_wide or event.is_software(*events.SCHEDULING)
@@ -89,7 +96,12 @@ class Descriptors:
         pid = self._scope.pid
         for _ in range(ATTACH_TRIES):
             self.close()
-            threads = {-1} if pid is None else {pid} if self._scope.held else _threads(pid)
+            if pid is None:
+                threads = {ANY}
+            elif self._scope.held:
+                threads = {pid}
+            else:
+                threads = _threads(pid)
             for group in groups:
                 self._open_group(group, sorted(threads))
             if pid is None or self._scope.held or _threads(pid) <= threads:
@@ -99,13 +111,14 @@ class Descriptors:
     def _open_group(self, group: Group, threads: list[int]) -> None:
         leader = group[0]
         if leader.machine_wide:
-            threads = [-1]
-        cpus: Sequence[int] = [-1]
-        if self._sampling or threads == [-1]:  # an inherited event can be mapped only on one CPU
+            threads = [ANY]
+        cpus: Sequence[int] = [ANY]
+        if self._sampling or threads == [ANY]:  # an inherited event can be mapped only on one CPU
             cpus = leader.cpus or pmus.online_cpus()
         held = self._scope.held and not leader.machine_wide
         members = [
-            Opened(event, leads=not place, waits_for_exec=held) for place, event in enumerate(group)
+            Opened(event, leads=place == 0, waits_for_exec=held)
+            for place, event in enumerate(group)
         ]
         self.opened += members
         for thread in threads:
@@ -116,7 +129,7 @@ class Descriptors:
                 raise self._refusal(member.event, ProcessLookupError(errno.ESRCH, "gone"))
 
     def _open_at(self, members: list[Opened], thread: int, cpu: int) -> None:
-        leader_fd = -1
+        leader_fd = ANY
         for member in members:
             try:
                 member.fds.append(self._open_one(member, thread, cpu, leader_fd))
@@ -137,15 +150,20 @@ class Descriptors:
 
     def _open_one(self, member: Opened, thread: int, cpu: int, leader_fd: int) -> int:
         mode = self._mode(member.event)
-        flags = mode.flags | (syscall.INHERIT if thread != -1 else 0)
+        flags = mode.flags
+        if thread != ANY:
+            flags |= syscall.INHERIT
         if member.leads:  # the others run whenever it does
-            flags |= syscall.DISABLED | (syscall.ENABLE_ON_EXEC if member.waits_for_exec else 0)
+            flags |= syscall.DISABLED
+            if member.waits_for_exec:
+                flags |= syscall.ENABLE_ON_EXEC
         event, mode = member.event, mode._replace(flags=flags)
         try:
             return syscall.open_event(syscall.pack(event, mode), thread, cpu, leader_fd)
         except PermissionError:
-            if event.has_levels or thread == -1 or member.fds or not _has_user_part(event):
+            if event.has_levels or thread == ANY or member.fds or not _has_user_part(event):
                 raise
+        # Kernel mode is not allowed, so try again without it.
         member.event = event._replace(flags=event.flags | syscall.USER_ONLY, has_levels=True)
         self.user_only.append(event.name)
         return syscall.open_event(syscall.pack(member.event, mode), thread, cpu, leader_fd)
@@ -153,30 +171,33 @@ class Descriptors:
     def enable(self, only: Sequence[Opened] | None = None) -> None:
         """Start what does not wait for an exec. If one fails, none is left running."""
         for opened in only or self.opened:
+            if not opened.leads or opened.waits_for_exec:
+                continue
             try:
-                for fd in opened.fds if opened.leads and not opened.waits_for_exec else ():
+                for fd in opened.fds:
                     syscall.control(fd, syscall.ENABLE)
             except OSError as error:
                 with contextlib.suppress(UnavailableError):
                     self.disable()
-                raise UnavailableError(
-                    f"cannot start {opened.event.name}: {remedy(error)}"
-                ) from error
+                what = f"cannot start {opened.event.name}"
+                raise from_os_error(UnavailableError, what, error) from error
 
     def disable(self) -> None:
         """Stop every event. A failure is raised only when all have been tried."""
-        failure = None
-        for opened in self.opened:
-            for fd in opened.fds if opened.leads else ():
+        failures = []
+        leaders = (opened for opened in self.opened if opened.leads)
+        for opened in leaders:
+            for fd in opened.fds:
                 try:
                     syscall.control(fd, syscall.DISABLE)
                 except OSError as error:
-                    failure = failure or f"cannot stop {opened.event.name}: {remedy(error)}"
-        if failure:
-            raise UnavailableError(failure)
+                    what = f"cannot stop {opened.event.name}"
+                    failures.append(from_os_error(UnavailableError, what, error))
+        if failures:
+            raise failures[0]
 
     def close(self) -> None:
-        """Closing again does nothing, since the numbers may be someone else's by then."""
+        """Close every descriptor. Closing again does nothing, since the numbers may be reused."""
         closing, self.opened, self.user_only = self.opened, [], []
         for opened in reversed(closing):
             while opened.fds:

@@ -81,6 +81,7 @@ _OPERATION_ROWS = (
 )
 _RESULT_ROWS = ("refs Reference ops access", "misses miss")
 # Nothing stores to a cache of instructions or branches, and two of those do not prefetch.
+# These are pairs of positions: of the cache, and of the operation.
 _IMPOSSIBLE = {(1, 1), (4, 1), (4, 2), (5, 1), (5, 2)}
 
 CLOCKS = ("cpu-clock", "task-clock")
@@ -96,6 +97,10 @@ _SOFTWARE, _HARDWARE = _numbered(_SOFTWARE_ROWS), _numbered(_HARDWARE_ROWS)
 
 
 def _cache_config(name: str) -> int | None:
+    """Return the config for a name such as "L1-dcache-load-misses": a cache, operation and result.
+
+    perf takes the last two in either order, and either may be left out.
+    """
     for word, cache in _numbered(_CACHE_ROWS).items():
         if not f"{name}-".startswith(f"{word}-"):
             continue
@@ -109,7 +114,7 @@ def _cache_config(name: str) -> int | None:
 
 
 def built_in(name: str) -> Event | None:
-    """The software, hardware or cache event of this name."""
+    """Return the software, hardware or cache event of this name, if there is one."""
     if name in _SOFTWARE:
         unit = "ns" if name in CLOCKS else None
         return Event(name, SOFTWARE, _SOFTWARE[name], pmu="software", unit=unit)
@@ -120,16 +125,18 @@ def built_in(name: str) -> Event | None:
 
 
 def software_names() -> list[str]:
+    """Return the software events that count something."""
     return [row.split()[0] for row in _SOFTWARE_ROWS if row not in ("dummy", "bpf-output")]
 
 
 def hardware_names() -> list[str]:
-    """The generic hardware and cache events. A given processor has only some of them."""
+    """Return the generic hardware and cache events. A given processor has only some of them."""
     names = [row.split()[0] for row in _HARDWARE_ROWS]
     for cache, cache_row in enumerate(_CACHE_ROWS):
         for operation, operation_row in enumerate(_OPERATION_ROWS):
             if (cache, operation) not in _IMPOSSIBLE:
-                word, (one, many, *_) = cache_row.split()[0], operation_row.split()
+                word = cache_row.split()[0]
+                one, many, *_ = operation_row.split()
                 names += [f"{word}-{many}", f"{word}-{one}-misses"]
     return names
 
@@ -137,8 +144,8 @@ def hardware_names() -> list[str]:
 def unknown(
     what: str, name: str, known: Iterable[str], otherwise: str = "see kfd-tracer list --all"
 ) -> UnavailableError:
-    """The error for a name that is not here, with the nearest ones that are."""
-    import difflib
+    """Build the error for a name that is not here, with the nearest ones that are."""
+    import difflib  # not at the top, since every recording would pay for it
 
     # `msr/tsc/` is near `tsx`, and `sched:sched_switch` near `sched_switch`.
     spellings: dict[str, list[str]] = {}
@@ -149,4 +156,5 @@ def unknown(
     close = difflib.get_close_matches(name[:80].lower(), spellings, cutoff=0.7)
     near = list(dict.fromkeys(full for spelling in close for full in spellings[spelling]))[:3]
     step = f"did you mean {' or '.join(near)}?" if near else otherwise
-    return UnavailableError(printable(f"there is no {what} {name[:80]!r} on this machine: {step}"))
+    cause = f"there is no {what} {name[:80]!r} on this machine"
+    return UnavailableError(printable(cause), remedy=printable(step))

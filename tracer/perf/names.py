@@ -1,6 +1,13 @@
 """Event names as perf spells them. Nothing is opened here.
 
 A name that is malformed is a ValueError. One that this machine lacks is an UnavailableError.
+
+    list   = item, item, ...
+    item   = event | {event, event, ...}[:modifiers][/rate]
+    event  = word[/terms/][:modifiers][/rate]
+    rate   = a period, or a frequency that ends in Hz
+
+A word is a built-in event, a raw code, subsystem:tracepoint, a PMU, or one of a PMU's events.
 """
 
 import contextlib
@@ -9,7 +16,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 
 from tracer.errors import UnavailableError
-from tracer.perf import events, pmus, syscall
+from tracer.perf import events, iommu, pmus, syscall, tracepoints
 from tracer.perf.events import Event, Group
 
 MAX_EVENTS = 512
@@ -33,7 +40,7 @@ _GROUP_END = re.compile(rf"\}}(?::(?P<modifiers>[A-Za-z]+))?{_RATE}\s*", re.ASCI
 
 
 def parse(names: str | Iterable[str], *, sampling: bool = False) -> list[Group]:
-    """The groups that these names or comma lists stand for. Each event's name is unique."""
+    """Return the groups that these names or comma lists stand for. Each event's name is unique."""
     groups: dict[Group, None] = {}
     count = 0
     for text in [names] if isinstance(names, str) else names:
@@ -67,12 +74,12 @@ def _malformed(text: str, at: int) -> ValueError:
 
 def _parse_list(text: str) -> Iterator[Group]:
     if not text.isprintable():
-        raise _malformed(
-            text, next(at for at, letter in enumerate(text) if not letter.isprintable())
-        )
+        first_bad = next(at for at, letter in enumerate(text) if not letter.isprintable())
+        raise _malformed(text, first_bad)
     at = 0
     while True:
-        if start := _GROUP_START.match(text, at):
+        start = _GROUP_START.match(text, at)
+        if start:
             members, at = _parse_group(text, start.end())
             yield from _split_by_device(members)
         else:
@@ -117,12 +124,18 @@ def _split_by_device(members: list[Event]) -> Iterator[Group]:
 
 
 def _parse_event(text: str, at: int, shared: str = "") -> tuple[list[Event], int]:
-    if not (found := _EVENT.match(text, at)):
+    """Return the events that one name stands for, and where it ends.
+
+    `shared` are the modifiers of the group that it is in.
+    """
+    found = _EVENT.match(text, at)
+    if not found:
         raise _malformed(text, at)
     if text[found.end() : found.end() + 1] not in ("", ",", "}"):
         raise _malformed(text, found.end())
     word, modifiers = found["word"], found["modifiers"] or ""
     first, _, second = word.partition(":")
+    # In "cycles:u" the colon begins modifiers, and in "sched:sched_switch" it does not.
     if second and (not second.strip(_MODIFIERS) or _plain(first)):
         word, modifiers = first, second + modifiers
     terms = pmus.parse_terms(found["terms"] or "")
@@ -134,13 +147,16 @@ def _parse_event(text: str, at: int, shared: str = "") -> tuple[list[Event], int
         name = ours.get("name") or event.name + separator + modifiers + shared
         event = _with_modifiers(event._replace(name=name), modifiers + shared)
         event = _with_rate(event, found["rate"], found["hz"])
-        event = _with_rate(_with_rate(event, ours.get("period"), None), ours.get("freq"), "Hz")
+        event = _with_rate(event, ours.get("period"), None)
+        event = _with_rate(event, ours.get("freq"), "Hz")
         resolved.append(event)
     return resolved, found.end()
 
 
 def _plain(word: str) -> Event | None:
-    if raw := re.fullmatch(r"r(?:0x)?([0-9a-fA-F]{1,16})", word):
+    """Return the raw or built-in event that a word names, if it names one."""
+    raw = re.fullmatch(r"r(?:0x)?([0-9a-fA-F]{1,16})", word)
+    if raw:
         return Event(word, events.RAW, int(raw[1], 16))
     return events.built_in(word)
 
@@ -152,15 +168,16 @@ def _resolve(word: str, terms: pmus.Terms | None) -> list[Event]:
     if plain:
         return [plain]
     if ":" in word:
-        from tracer.perf import tracepoints
-
         return tracepoints.find(word)
     if terms is not None and word in pmus.pmu_names():
         return _on_pmus(pmus.find(word), terms)
     # A PMU's event may go by its bare name.
-    if owners := [pmu for pmu in map(pmus.Pmu, pmus.pmu_names()) if pmu.named(word)]:
+    owners = [pmu for pmu in map(pmus.Pmu, pmus.pmu_names()) if pmu.named(word)]
+    if owners:
         found = _on_pmus(owners, [(word, None), *(terms or [])])
-        return [found[0]._replace(name=word)] if len(found) == 1 and not terms else found
+        if len(found) == 1 and not terms:
+            return [found[0]._replace(name=word)]
+        return found
     if terms is not None:
         return _on_pmus(pmus.find(word), terms)
     raise events.unknown("event", word, _all_names())
@@ -169,8 +186,6 @@ def _resolve(word: str, terms: pmus.Terms | None) -> list[Event]:
 def _on_pmus(chosen: list[pmus.Pmu], terms: pmus.Terms) -> list[Event]:
     spelled = ",".join(term if value is None else f"{term}={value}" for term, value in terms)
     if "gpu" in dict(terms):
-        from tracer.perf import iommu
-
         pmu, narrowing = iommu.narrow(chosen, dict(terms)["gpu"] or "")
         chosen, terms = [pmu], [term for term in terms if term[0] != "gpu"] + narrowing
     # Of several PMUs, such as GPUs of two models, only some may have the event.
@@ -180,8 +195,6 @@ def _on_pmus(chosen: list[pmus.Pmu], terms: pmus.Terms) -> list[Event]:
 
 
 def _all_names() -> list[str]:
-    from tracer.perf import tracepoints
-
     names = events.software_names() + events.hardware_names()
     for pmu in map(pmus.Pmu, pmus.pmu_names()):
         names += (f"{pmu.name}/{event}/" for event in pmu.events)

@@ -7,7 +7,7 @@ import os
 import re
 from pathlib import Path
 
-from tracer.errors import UnavailableError, remedy
+from tracer.errors import UnavailableError, from_os_error
 from tracer.perf.events import Event, unknown
 from tracer.text import decode
 
@@ -27,27 +27,28 @@ _NUMBER = re.compile(r"0[xX][0-9a-fA-F]{1,32}|[0-9]{1,20}")
 
 
 def read_text(path: Path) -> str | None:
+    """Return a sysfs file's text, or None if there is no such file."""
     try:
         return decode(path.read_bytes()).strip()
     except (FileNotFoundError, NotADirectoryError):
         return None
     except OSError as error:
-        raise UnavailableError(f"cannot read {path}: {remedy(error)}") from error
+        raise from_os_error(UnavailableError, f"cannot read {path}", error) from error
 
 
 def list_folder(path: Path) -> list[str]:
-    """A folder's names, with numbers in their natural order. None are in one that is absent."""
+    """Return a folder's names, with numbers in their natural order. An absent one is empty."""
     try:
         names = os.listdir(path)
     except (FileNotFoundError, NotADirectoryError):
         return []
     except OSError as error:
-        raise UnavailableError(f"cannot list {path}: {remedy(error)}") from error
+        raise from_os_error(UnavailableError, f"cannot list {path}", error) from error
     return sorted(names, key=lambda name: re.sub(r"\d+", lambda n: n[0].zfill(9), name))
 
 
 def parse_ranges(text: str, limit: int) -> tuple[int, ...] | None:
-    """The numbers in a list such as "1,6-10", or None if it is not one of numbers below `limit`."""
+    """Return the numbers in a list such as "1,6-10", or None unless all are below `limit`."""
     if not _RANGES.fullmatch(text):
         return None
     found: set[int] = set()
@@ -60,16 +61,18 @@ def parse_ranges(text: str, limit: int) -> tuple[int, ...] | None:
 
 
 def parse_number(term: str, text: str | None) -> int:
+    """Return a term's value. A term that is given without one is 1."""
     if text is None:
         return 1
-    number = int(text, 16 if text[1:2] in ("x", "X") else 10) if _NUMBER.fullmatch(text) else -1
-    if not 0 <= number < 1 << 64:
-        raise ValueError(f"{term} needs a 64-bit number such as 12 or 0x1f, not {text[:40]!r}")
-    return number
+    if _NUMBER.fullmatch(text):
+        number = int(text, 16 if text.lower().startswith("0x") else 10)
+        if number < 1 << 64:
+            return number
+    raise ValueError(f"{term} needs a 64-bit number such as 12 or 0x1f, not {text[:40]!r}")
 
 
 def parse_terms(text: str) -> Terms:
-    """Such as "event=0x7,edge"."""
+    """Split a list of terms such as "event=0x7,edge" into names and values."""
     terms: Terms = []
     for part in re.findall(r"(?:'[^']*'|[^,])+", text):
         term, equals, value = part.partition("=")
@@ -87,7 +90,7 @@ def pmu_names() -> list[str]:
 
 
 def find(pattern: str) -> list["Pmu"]:
-    """The PMU of this name; or else all that it is a pattern for, or the stem of."""
+    """Return the PMU of this name, or else all that match it as a pattern or as a stem."""
     names = pmu_names()
     if pattern in names:
         return [Pmu(pattern)]
@@ -107,7 +110,7 @@ def find(pattern: str) -> list["Pmu"]:
 
 
 def limit(pmu: str) -> int | None:
-    """How many of a PMU's counters can run at once, where that is known."""
+    """Return how many of a PMU's counters can run at once, where that is known."""
     return AMDGPU_COUNTERS if AMDGPU.fullmatch(pmu) else None
 
 
@@ -132,16 +135,16 @@ class Pmu:
 
     def _unreadable(self, file: str) -> UnavailableError:
         return UnavailableError(
-            f"cannot make sense of {self._folder / file}: "
-            f"give the raw code instead, as in {self.name}/config=0x1/"
+            f"cannot make sense of {self._folder / file}",
+            remedy=f"give the raw code instead, as in {self.name}/config=0x1/",
         )
 
     def named(self, name: str) -> str | None:
-        """This PMU's spelling of an event, whose case does not matter."""
+        """Return this PMU's spelling of an event, whose case does not matter."""
         return next((event for event in self.events if event.lower() == name.lower()), None)
 
     def _place(self, term: str, text: str | None) -> tuple[str, int]:
-        """The field that a term lives in, and its value spread over its bits there."""
+        """Return the field that a term lives in, and its value spread over its bits there."""
         number = parse_number(term, text)
         if term in CONFIGS:
             return term, number
@@ -160,13 +163,17 @@ class Pmu:
         return field, sum((number >> place & 1) << bit for place, bit in enumerate(bits))
 
     def _expand(self, terms: Terms) -> tuple[Terms, str | None]:
-        """The terms with the event that they name, if any, replaced by its own; and that event."""
+        """Replace the name of an event among the terms by its own terms. Return its name too."""
         given: Terms = []
         own: Terms = []
         event = None
         for term, text in terms:
-            word = text if term == "event" else term if text is None else None
-            if word and word not in self.terms and (found := self.named(word)):
+            # An event is named by a bare word, or as event=WORD.
+            word = term if text is None else None
+            if term == "event":
+                word = text
+            found = self.named(word) if word and word not in self.terms else None
+            if found:
                 if event:
                     raise ValueError(f"{event} and {found} are two events: give each its own name")
                 event = found
@@ -182,7 +189,7 @@ class Pmu:
         return own + given, event
 
     def event(self, name: str, terms: Terms) -> Event:
-        """As in perf, terms that overlap add their bits, and do not replace each other."""
+        """Build the event for some terms. As in perf, terms that overlap add their bits."""
         terms, event = self._expand(terms)
         whole, configs = {}, dict.fromkeys(CONFIGS, 0)
         for term, text in terms:
@@ -193,10 +200,17 @@ class Pmu:
                 configs[field] |= bits
         number = read_text(self._folder / "type") or ""
         if not re.fullmatch(r"[0-9]{1,9}", number):
-            raise UnavailableError(f"{self._folder / 'type'} gives no number: choose another PMU")
+            raise UnavailableError(
+                f"{self._folder / 'type'} gives no number", remedy="choose another PMU"
+            )
         config, config1, config2, config3 = (configs[f] | whole.get(f, 0) for f in CONFIGS)
         return Event(
-            *(name, int(number), config, config1, config2, config3),
+            name,
+            int(number),
+            config,
+            config1,
+            config2,
+            config3,
             pmu=self.name,
             machine_wide=self.machine_wide,
             cpus=self.cpus,
@@ -205,9 +219,11 @@ class Pmu:
         )
 
     def _scale(self, event: str) -> float | None:
-        if not (text := read_text(self._folder / "events" / f"{event}.scale")):
+        text = read_text(self._folder / "events" / f"{event}.scale")
+        if not text:
             return None
         with contextlib.suppress(ValueError):
-            if math.isfinite(scale := float(text)):
+            scale = float(text)
+            if math.isfinite(scale):
                 return scale
         raise self._unreadable(f"events/{event}.scale")

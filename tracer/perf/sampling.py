@@ -13,7 +13,8 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from tracer.clock import now_ns
-from tracer.errors import UnavailableError, remedy
+from tracer.errors import UnavailableError, from_os_error
+from tracer.files import forks
 from tracer.perf import decoder, events, pmus, refusals, syscall, tasks
 from tracer.perf.descriptors import Descriptors, Opened, Scope
 from tracer.perf.events import Event, Group
@@ -31,6 +32,9 @@ MAX_CHANGES_RING = 1 << 20
 _LARGEST_RECORD = 1 << 16
 # Samples that are decoded one by one come in small helpings, since the driver's readers must wait.
 _SLOW_WATERMARK = 64 << 10
+_PRECISION = 3 * syscall.PRECISE  # both bits of the level
+# A smaller change in the difference between the two clocks is only an error of measurement.
+_LEAST_SUSPEND_NS = 10**6
 
 # The "dummy" event, which counts nothing.
 _CHANGES = Event("mappings", events.SOFTWARE, 9, flags=syscall.USER_ONLY, has_levels=True)
@@ -39,7 +43,7 @@ _CHANGES_FLAGS |= syscall.COMM | syscall.COMM_EXEC
 
 
 def with_default_rate(event: Event) -> Event:
-    """What happens now and then is sampled each time; time and hardware, at a frequency."""
+    """Give a rate to an event that has none: a frequency to clocks and hardware, else every hit."""
     if event.period or event.frequency_hz:
         return event
     if event.type in (events.SOFTWARE, events.TRACEPOINT) and not event.is_software(*events.CLOCKS):
@@ -49,7 +53,8 @@ def with_default_rate(event: Event) -> Event:
 
 
 def suspended_ns() -> int:
-    """How far CLOCK_BOOTTIME is ahead of CLOCK_MONOTONIC: exactly 0 until the first suspend."""
+    """Return how far CLOCK_BOOTTIME is ahead of CLOCK_MONOTONIC: 0 until the first suspend."""
+    # Of three tries, trust the one that was interrupted least.
     readings = [(time.monotonic_ns(), now_ns(), time.monotonic_ns()) for _ in range(3)]
     before, boot, after = min(readings, key=lambda reading: reading[2] - reading[0])
     return 0 if boot <= after else boot - (before + after) // 2
@@ -96,11 +101,15 @@ class Sampling:
             self.ring_bytes //= 2
 
     def _open(self, groups: Sequence[Group], scope: Scope) -> bool:
-        """False if smaller rings may do. The watermark is set by the open, so all starts again."""
+        """Open the events and map their rings. Return False if smaller rings may fit.
+
+        Everything is then closed again, because a ring's watermark is fixed by the open.
+        """
         try:
             self.descriptors = Descriptors(groups, scope, self._mode, sampling=True)
             self._stack.callback(self.descriptors.close)
             self.wakeups = self._stack.enter_context(select.epoll())
+            self._stack.callback(forks.forget, forks.private(self.wakeups.fileno()))
             for opened in self.descriptors.opened:
                 self._map(opened)
         except BaseException as error:
@@ -108,9 +117,11 @@ class Sampling:
             if not isinstance(error, OSError):
                 raise
             if error.errno not in (errno.EPERM, errno.ENOMEM):
-                raise UnavailableError(f"cannot map perf's rings: {remedy(error)}") from error
+                raise from_os_error(UnavailableError, "cannot map perf's rings", error) from error
             if self.ring_bytes <= mmap.PAGESIZE:
-                raise UnavailableError(f"cannot map perf's rings: {refusals.NO_MEMORY}") from error
+                raise refusals.RefusedError(
+                    "cannot map perf's rings", refusals.NO_MEMORY
+                ) from error
             return False
         return True
 
@@ -123,7 +134,7 @@ class Sampling:
         chosen = decoder.BASE
         if self._callchain and event is not _CHANGES:
             chosen |= syscall.CALLCHAIN
-        is_precise = event.flags & 3 * syscall.PRECISE or event.pmu == "ibs_op"
+        is_precise = event.flags & _PRECISION or event.pmu == "ibs_op"
         if event.is_software(*events.FAULTS) or is_precise:
             chosen |= syscall.ADDR
         if event.tracepoint:
@@ -182,31 +193,38 @@ class Sampling:
         self.descriptors.enable()
 
     def drain(self) -> Batch:
-        """What the rings hold: changes and losses in time order, then each ring's samples."""
+        """Empty the rings: changes and losses come in time order, then each ring's samples."""
         # A thread that has exited reports POLLHUP for ever, which would leave us spinning.
         for fd, state in self.wakeups.poll(0):
             if state & ~select.EPOLLIN:
                 self.wakeups.unregister(fd)
-        if self._monotonic and abs((suspended := suspended_ns()) - self._suspended_ns) > 10**6:
-            self._suspended_ns = suspended
+        if self._monotonic:
+            suspended = suspended_ns()
+            if abs(suspended - self._suspended_ns) > _LEAST_SUSPEND_NS:
+                self._suspended_ns = suspended
         samples: list[Table] = []
         changes: list[Record | decoder.Fork] = []
         for stream in self._streams:
-            if data := stream.ring.take():
+            data = stream.ring.take()
+            if data:
                 self._maybe_full.discard(stream.ring)
                 if stream.ring.size - len(data) < min(_LARGEST_RECORD, stream.ring.size // 2):
                     self._maybe_full.add(stream.ring)
                 offset_ns = self._suspended_ns if stream.is_monotonic else 0
                 found = stream.decoder.decode(data, now_ns(), offset_ns)
-                changes += *found.others, *found.forks
-                samples += [found.samples] if found.samples else []
+                changes += [*found.others, *found.forks]
+                if found.samples:
+                    samples.append(found.samples)
         batch = Batch(self.names.follow(changes))
         if not samples:
             return batch
         return Batch.join([batch, Batch.from_tables([Table.join(samples)])])
 
     def finish(self) -> Batch:
-        """Stop, and drain once more. A ring reports loss only before its next record, so ask."""
+        """Stop, and drain once more.
+
+        A ring reports a loss only before its next record, so the last loss has to be asked for.
+        """
         self.descriptors.disable()
         last, losses = self.drain(), []
         for stream in self._streams:
@@ -215,7 +233,8 @@ class Sampling:
                 losses.append(stream.decoder.gap(now_ns(), None))
             elif self._read_format:
                 untold = sum(lost for _, lost in readings) - stream.decoder.lost
-                losses += [stream.decoder.gap(now_ns(), untold)] if untold > 0 else []
+                if untold > 0:
+                    losses.append(stream.decoder.gap(now_ns(), untold))
             elif stream.ring in self._maybe_full:
                 losses.append(stream.decoder.gap(now_ns(), None))
         return Batch.join([last, Batch(losses)])
@@ -226,9 +245,10 @@ class Sampling:
 
 
 def _floor(size: int) -> int:
-    """The power of two at or below `size`."""
+    """Return the power of two at or below `size`."""
     return 1 << max(size.bit_length() - 1, 0)
 
 
 def _if_known(mode: syscall.Mode) -> syscall.Mode:
+    """Return a mode if this kernel knows all of its bits, and else one with none."""
     return mode if syscall.can_open(_CHANGES, mode) else syscall.Mode()

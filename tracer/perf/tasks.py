@@ -1,4 +1,7 @@
-"""What the rings do not tell: the names and mappings that were there first, and a fork's name."""
+"""The names and mappings that perf's rings do not report.
+
+Those that existed before sampling began come from /proc. A new thread has its parent's name.
+"""
 
 import contextlib
 from collections.abc import Iterable, Iterator
@@ -22,7 +25,8 @@ def _name(pid: int, tid: int) -> str | None:
 def _describe(pid: int) -> Iterator[Record]:
     time_ns = now_ns()
     for tid in map(int, procfs.listing(f"/proc/{pid}/task")):
-        if (name := _name(pid, tid)) is not None:
+        name = _name(pid, tid)
+        if name is not None:
             yield TaskName(time_ns=time_ns, pid=pid, tid=tid, name=name, cause="existing")
     with contextlib.suppress(OSError):  # it has exited, or is another user's
         for line in processes.mapping_lines(pid):
@@ -30,7 +34,10 @@ def _describe(pid: int) -> Iterator[Record]:
 
 
 def existing(pid: int | None) -> list[Record]:
-    """At most MAX_EXISTING names and mappings, of one process or all. It waits for their locks."""
+    """Return at most MAX_EXISTING names and mappings of one process, or with None of all.
+
+    This blocks for as long as a process's address space is locked.
+    """
     pids = [pid] if pid else [int(name) for name in procfs.listing("/proc") if name.isdecimal()]
     return list(islice((record for each in pids for record in _describe(each)), MAX_EXISTING))
 
@@ -42,7 +49,7 @@ class Names:
         self._names: dict[int, str] = {}
 
     def follow(self, changes: Iterable[Record | Fork]) -> Iterator[Record]:
-        """The records in time order, with each fork as a `TaskName`."""
+        """Yield the records in time order, with each fork as a `TaskName`."""
         for change in sorted(changes, key=lambda change: change.time_ns or 0):
             record = self._named(change) if isinstance(change, Fork) else change
             if isinstance(record, TaskName):

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from tracer.errors import UnavailableError
 from tracer.perf import pmus
 from tracer.perf.events import TRACEPOINT, Event, unknown
+from tracer.perf.refusals import Reason, RefusedError
 from tracer.text import decode
 
 _FIELD = re.compile(
@@ -25,6 +26,7 @@ _WIDTHS = {
 
 
 def events_folder() -> Path:
+    """Return tracefs's folder of events, or raise UnavailableError."""
     denied = None
     for mount in "kernel/tracing", "kernel/debug/tracing":
         folder = pmus.SYSFS / mount / "events"
@@ -37,17 +39,15 @@ def events_folder() -> Path:
         else:
             return folder
     if denied:
-        raise UnavailableError(
-            f"cannot look up tracepoints: {denied} is closed to this user; run as root"
-        )
-    raise UnavailableError(
-        "cannot look up tracepoints: tracefs is not mounted; as root, "
-        "run mount -t tracefs nodev /sys/kernel/tracing"
-    )
+        reason = Reason(f"{denied} is closed to this user", "run as root")
+    else:
+        remedy = "as root, run mount -t tracefs nodev /sys/kernel/tracing"
+        reason = Reason("tracefs is not mounted", remedy)
+    raise RefusedError("cannot look up tracepoints", reason)
 
 
 def names(subsystems: str = "*") -> list[str]:
-    """Each tracepoint of the subsystems that match, as "subsystem:name"."""
+    """Return each tracepoint of the subsystems that match, as "subsystem:name"."""
     folder = events_folder()
     return [
         f"{subsystem}:{name}"
@@ -60,7 +60,9 @@ def names(subsystems: str = "*") -> list[str]:
 def _read(tracepoint: str, file: str) -> str:
     path = events_folder().joinpath(*tracepoint.split(":"), file)
     if not os.access(path, os.R_OK):
-        raise UnavailableError(f"cannot use {tracepoint}: {path} is closed to us; run as root")
+        raise RefusedError(
+            f"cannot use {tracepoint}", Reason(f"{path} is closed to us", "run as root")
+        )
     return pmus.read_text(path) or ""
 
 
@@ -73,10 +75,11 @@ def event(name: str) -> Event:
 
 
 def find(pattern: str) -> list[Event]:
-    """The tracepoints that "subsystem:name" stands for. Both parts may have wildcards."""
+    """Return the tracepoints that "subsystem:name" stands for. Both parts may have wildcards."""
     subsystem = pattern.partition(":")[0]
     near = names(subsystem)
-    if found := fnmatch.filter(near, pattern):
+    found = fnmatch.filter(near, pattern)
+    if found:
         return list(map(event, found))
     if subsystem == "amdgpu" and not near:
         raise unknown("tracepoint", pattern, (), "the amdgpu driver is not loaded")
@@ -96,7 +99,8 @@ class _Field(NamedTuple):
 
 
 def _parse_field(declaration: str, offset: int, size: int, signed: bool) -> _Field | None:
-    if not (found := _DECLARATION.fullmatch(declaration.strip())):
+    found = _DECLARATION.fullmatch(declaration.strip())
+    if not found:
         return None
     type_name, name, length = found.groups()
     pointer = next((kind for kind in ("__data_loc", "__rel_loc") if kind in type_name), None)
@@ -127,13 +131,14 @@ class Format:
         return cls(_read(tracepoint, "format"))
 
     def decode(self, raw: bytes) -> dict[str, Any]:
-        """Numbers, text, and tuples of numbers. A field that `raw` is too short for is None."""
+        """Return each field as a number, text or tuple, or None if `raw` is too short for it."""
         return {field.name: _value(field, raw) for field in self._fields}
 
 
 def _value(field: _Field, raw: bytes) -> int | str | tuple[int, ...] | None:
     start, end = field.offset, field.offset + field.size
     if field.pointer and end <= len(raw):
+        # The high half of the field is the data's length, and the low half its place.
         length, place = divmod(int.from_bytes(raw[start:end], sys.byteorder), 1 << 16)
         start = place + (end if field.pointer == "__rel_loc" else 0)
         end = start + length
@@ -142,7 +147,8 @@ def _value(field: _Field, raw: bytes) -> int | str | tuple[int, ...] | None:
     data = raw[start:end] if field.size else raw[start:]
     if field.is_text:
         return decode(data.partition(b"\0")[0])
-    if not (width := field.width):
+    width = field.width
+    if not width:
         return int.from_bytes(data, sys.byteorder, signed=field.signed)
     return tuple(
         int.from_bytes(data[at : at + width], sys.byteorder, signed=field.signed)

@@ -1,43 +1,22 @@
 """The source that asks the kernel who stopped a process's queues.
 
-Two tasks do the work. One drains the probes' rings, and builds a record for each eviction whose
-victim the trace wants. It never blocks, so the rings keep their room and a culprit's name is read
-before it exits. The other hands those records to a thread that unwinds the culprit's stack, and
-then sends them. So a cause follows its eviction by some milliseconds, and a short stall may be
-sent before it.
+It is among the defaults, and most traces cannot have probes. So their code is imported only
+once it is known that this one can.
 """
 
 import contextlib
 import functools
-import threading
-import time
-from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 import trio
 
-from tracer.clock import now_ns
 from tracer.errors import UnavailableError
 from tracer.perf import refusals as perf_refusals
-from tracer.perf.probes import culprits, driver_loss, refusals
-from tracer.perf.probes.culprits import Identified, Inspector
-from tracer.perf.probes.evictions import MAX_GAP_NS, Evictions
-from tracer.perf.probes.hits import Point
-from tracer.perf.probes.probe_set import ProbeSet
-from tracer.perf.probes.victims import Victims
-from tracer.records import Lost, Record
-from tracer.records.batch import Batch
-from tracer.records.causes import Invalidation, StallCause
+from tracer.perf.probes import refusals
 from tracer.trace.feed import Feed
 
-# The longest waits between drains. A wakeup can be missed, and tracepoints give none.
-IDLE_SECONDS = 2.0
-BUSY_SECONDS = 0.05
-# The shortest, which bounds our cost in a storm of evictions.
-REST_SECONDS = 0.005
-# Past these, records are sent without user stacks: a culprit's locks or files may be stuck.
-INSPECTION_SECONDS = 2.0
-MAX_UNINSPECTED = 256
-SYMBOLS_SECONDS = 60.0  # between looks for new kernel modules
+if TYPE_CHECKING:
+    from tracer.perf.probes.probe_set import ProbeSet
 
 
 class Causes:
@@ -66,20 +45,24 @@ class Causes:
             task_status.started()
             return
         try:
+            from tracer.sources.causes_reader import Reader
+
             await feed.peers.wait_for_others()
-            reader = _Reader(feed, probes)
+            reader = Reader(feed, probes)
             with contextlib.closing(reader):
                 await reader.start()
-                self._describe(feed, probes, reader)
+                self._describe(feed, probes, counts_loss=reader.counts_loss)
                 task_status.started()
                 await reader.run()
         finally:
             with trio.CancelScope(shield=True):
                 await trio.to_thread.run_sync(probes.close)
 
-    async def _open(self, feed: Feed) -> ProbeSet | None:
+    async def _open(self, feed: Feed) -> "ProbeSet | None":
         try:
-            refusals.check_machine()  # most traces end here, without starting a thread
+            refusals.check_possible()
+            from tracer.perf.probes.probe_set import ProbeSet
+
             opener = functools.partial(ProbeSet, invalidations=self._invalidations)
             return await trio.to_thread.run_sync(opener)
         except UnavailableError as error:
@@ -94,157 +77,14 @@ class Causes:
                 feed.notice("causes", f"stalls will have only likely causes, because {error}")
             return None
 
-    def _describe(self, feed: Feed, probes: ProbeSet, reader: "_Reader") -> None:
+    def _describe(self, feed: Feed, probes: "ProbeSet", *, counts_loss: bool) -> None:
         feed.describe(
             causes={
                 "method": probes.method,
                 "probes": probes.attached,
                 "invalidations": self._invalidations,
-                "counts_loss": reader.counts_loss,
+                "counts_loss": counts_loss,
             }
         )
         for limit in probes.limits:
             feed.notice("causes", str(limit))
-
-
-class _Reader:
-    """Turns one trace's hits into records. Call `start`, then `run`, and `close` in any case."""
-
-    def __init__(self, feed: Feed, probes: ProbeSet) -> None:
-        self._feed, self._probes = feed, probes
-        self._driver = feed.peers.driver
-        self._evictions = Evictions(probes.symbols, probes.invalidation_format)
-        self._victims = Victims(self._driver.wants) if self._driver else None
-        self._loss: driver_loss.DriverLoss | None = None
-        self._inspector = Inspector()
-        self._uninspected: list[Identified] = []
-        self._has_work = trio.Event()
-        self._inspecting = threading.Lock()
-        self._waiting = trio.CancelScope()
-        self._busy_until_ns = 0
-        self._refresh_at = time.monotonic()
-        self._is_ending = False
-
-    @property
-    def counts_loss(self) -> bool:
-        return self._loss is not None
-
-    async def start(self) -> None:
-        """Begin to see the driver's events, and to count them if we are sent them all."""
-        driver = self._driver
-        if driver is None:
-            return
-        if driver.has_every_gpu and driver.coverage in ("all", "descendants"):
-            wanted = driver_loss.functions_for(driver.received().keys())
-            counted = await trio.to_thread.run_sync(self._probes.count_calls, wanted)
-            if counted:
-                self._loss = driver_loss.DriverLoss(
-                    counted, self._probes.calls, len(driver.gpu_ids)
-                )
-        self._feed.peers.driver_tap = self._tap
-        driver.drain()
-
-    async def run(self) -> None:
-        """Send causes until cancelled, and then the last ones."""
-        try:
-            async with trio.open_nursery() as nursery:
-                nursery.start_soon(self._inspect_forever)
-                while True:
-                    await self._wait()
-                    self._drain()
-                    await trio.sleep(REST_SECONDS)
-        finally:
-            self._is_ending = True
-            self._drain()
-            self.close()
-            with trio.CancelScope(shield=True):
-                await self._inspect()
-
-    def close(self) -> None:
-        self._feed.peers.driver_tap = None
-
-    def _tap(self, batch: Batch, read_more: Callable[[], Batch], last: bool) -> Batch:
-        """See each batch of the driver's events, before other processes' are left out."""
-        if self._loss:
-            batch = self._loss.account(batch, read_more, now_ns(), last=last or self._is_ending)
-        if self._victims and self._victims.see(batch):
-            self._busy_until_ns = now_ns() + MAX_GAP_NS // 4
-            self._waiting.cancel()
-        return batch
-
-    async def _wait(self) -> None:
-        is_busy = (
-            self._probes.holds_hits
-            or now_ns() < self._busy_until_ns
-            or (self._victims.is_waiting if self._victims else True)
-        )
-        with trio.move_on_after(BUSY_SECONDS if is_busy else IDLE_SECONDS) as self._waiting:
-            await trio.lowlevel.wait_readable(self._probes.wakeups)
-
-    def _drain(self) -> None:
-        drained = self._probes.drain(last=self._is_ending)
-        if Point.INVALIDATION in drained.gaps:
-            self._evictions.forget_invalidations()
-            self._report_gap(Invalidation, "invalidations came too fast, so some are missing")
-        found = [each for each in map(self._evictions.add, drained.hits) if each]
-        has_gap = bool(drained.gaps & {Point.EVICTION, Point.TIMER})
-        victims = self._victims
-        if victims and self._driver:
-            for eviction in found:
-                victims.add(eviction)
-            if victims.is_waiting or self._is_ending:
-                self._driver.drain()
-            found = victims.take(now_ns())
-            has_gap |= victims.has_dropped
-            victims.has_dropped = False
-        if has_gap:
-            self._report_gap(StallCause, "stalls came too fast, so some have no proven cause")
-
-        symbols, names = self._probes.symbols, self._probes.names
-        identified = [culprits.identify(eviction, symbols, names) for eviction in found]
-        room = max(MAX_UNINSPECTED - len(self._uninspected), 0)
-        self._uninspected += identified[:room]
-        self._feed.send_nowait([each.record for each in identified[room:]])
-        if self._uninspected:
-            self._has_work.set()
-        self._feed.send_nowait(
-            [
-                culprits.invalidation(changes, names)
-                for changes in self._evictions.take_changes()
-                if victims is None or victims.is_wanted(changes.victim)
-            ]
-        )
-
-    def _report_gap(self, kind: type[Record], text: str) -> None:
-        self._feed.send_nowait([Lost(time_ns=now_ns(), where="perf", kinds=(kind.kind,))])
-        self._feed.notice("causes", text)
-
-    async def _inspect_forever(self) -> None:
-        while True:
-            await self._has_work.wait()
-            self._has_work = trio.Event()
-            with trio.CancelScope(shield=True):
-                await self._inspect()
-
-    async def _inspect(self) -> None:
-        """Send the waiting records, with what the thread could add to them in its time."""
-        waiting, self._uninspected = self._uninspected, []
-        if not waiting:
-            return
-        completed: list[StallCause] = []
-        if not self._inspecting.locked():  # or else an abandoned thread is still stuck
-            with trio.move_on_after(INSPECTION_SECONDS):
-                await trio.to_thread.run_sync(
-                    self._complete, waiting, completed, abandon_on_cancel=True
-                )
-        done = list(completed)
-        self._feed.send_nowait([*done, *(each.record for each in waiting[len(done) :])])
-
-    def _complete(self, waiting: list[Identified], completed: list[StallCause]) -> None:
-        """Run on the thread."""
-        with self._inspecting:
-            for identified in waiting:
-                completed.append(self._inspector.complete(identified))
-            if time.monotonic() >= self._refresh_at:
-                self._refresh_at = time.monotonic() + SYMBOLS_SECONDS
-                self._probes.symbols.refresh()

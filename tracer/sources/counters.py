@@ -22,6 +22,7 @@ class Counters:
     It follows the target's threads, and the threads and children that they start. An event that
     cannot be had is an UnavailableError before a command starts. With no names it counts
     task-clock, page-faults and context-switches, and one that is refused is only a notice.
+    When cancelled, it sends one last reading and closes the counters.
     """
 
     def __init__(self, names: str | Iterable[str] | None = None, *, interval: float = 1.0) -> None:
@@ -53,8 +54,10 @@ class Counters:
     def _start(self, feed: Feed, stack: contextlib.ExitStack) -> list[counting.Counting]:
         scope = Scope(feed.pid, held=feed.target.kind == "command")
         sets = []
-        refused: dict[str, str] = {}
-        for groups in [self._groups] if self._required else [[group] for group in self._groups]:
+        refused: dict[str, refusals.Reason] = {}
+        # The defaults are opened one by one, so that one that is refused leaves the others.
+        together = [self._groups] if self._required else [[group] for group in self._groups]
+        for groups in together:
             try:
                 opened = stack.enter_context(contextlib.closing(counting.Counting(groups, scope)))
                 opened.start()
@@ -62,8 +65,7 @@ class Counters:
             except UnavailableError as error:
                 if self._required:
                     raise
-                name = groups[0][0].name
-                refused[name] = str(error).removeprefix(f"cannot count {name}: ")
+                refused[groups[0][0].name] = refusals.reason_of(error)
         # The clocks count the time in both modes, whichever they are asked for.
         narrowed = [n for s in sets for n in s.descriptors.user_only if n not in events.CLOCKS]
         _explain(feed, refused, narrowed)
@@ -77,13 +79,12 @@ class Counters:
             for opened in sets
             for each in opened.descriptors.opened
         }
-        feed.describe(counters=feed.shared.setdefault("counters", {}) | described)
-        feed.shared["counters"] |= described
+        feed.describe(counters=feed.header.settings.get("counters", {}) | described)
         return sets
 
 
-def _explain(feed: Feed, refused: dict[str, str], narrowed: list[str]) -> None:
-    """One line, since the defaults that are refused or narrowed nearly always share a cause."""
+def _explain(feed: Feed, refused: dict[str, refusals.Reason], narrowed: list[str]) -> None:
+    """Give one notice for all that is refused or narrowed, which nearly always shares a cause."""
     limits = [f"not counting {', '.join(refused)}"] if refused else []
     if narrowed:
         limits.append(f"counting {', '.join(narrowed)} in user mode only")

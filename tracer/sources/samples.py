@@ -30,7 +30,8 @@ class Samples:
     follows the target's threads, and the threads and children that they start. An event that
     cannot be had is an UnavailableError before a command starts.
 
-    `ring_bytes`, a power of two, is the kernel's buffer for each event on each CPU.
+    `callchain` adds each sample's stack. `ring_bytes`, a power of two, is the kernel's buffer for
+    each event on each CPU. When cancelled, it sends what the rings still hold and closes them.
     """
 
     def __init__(
@@ -88,7 +89,7 @@ class Samples:
                 "this processor needs memory fences to read perf's rings, so a sample may be "
                 "wrong: install libatomic",
             )
-        described = feed.shared.setdefault("samples", {})
+        described = dict(feed.header.settings.get("samples", {}))
         for event in (event for group in self._groups for event in group):
             described[event.name] = {
                 "period": event.period,

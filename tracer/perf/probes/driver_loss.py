@@ -10,6 +10,9 @@ once every line has been read. The calls are counted before and after reading th
 which brackets the truth, and gives it exactly if none came meanwhile. A mark gets what is
 certain. The rest follows in a later `Lost`, or at the end in one without a count. A mark where
 nothing was dropped after all is taken out.
+
+One call for a retry writes a line for each GPU of its process, which may not be every GPU. So
+retries are counted as the calls of the helper that writes every line, less all other lines.
 """
 
 from collections import Counter
@@ -24,6 +27,10 @@ from tracer.records.table import Table
 
 RECOUNT_NS = 500_000_000  # between tries to finish a count while events keep coming
 _RETRY = "queue_retry"  # a `QueueRestore` that is rescheduled
+_RETRY_FUNCTION = "kfd_smi_event_queue_restore_rescheduled"
+_EVERY_LINE = "kfd_smi_event_add"
+# The lines for which no function is called exactly once. They are rare, and have their own queues.
+_IRREGULAR = ("vm_fault", "process_start", "process_end")
 
 
 class _Emitter(NamedTuple):
@@ -46,14 +53,23 @@ _EMITTERS = {
     "kfd_smi_event_unmap_from_gpu": _Emitter(("unmap",)),
     "kfd_smi_event_queue_eviction": _Emitter(("queue_evict",)),
     "kfd_smi_event_queue_restore": _Emitter(("queue_restore",)),
-    "kfd_smi_event_queue_restore_rescheduled": _Emitter((_RETRY,), exact=False, on_each_gpu=True),
+    _RETRY_FUNCTION: _Emitter((_RETRY,), exact=False, on_each_gpu=True),
     "kfd_smi_event_update_thermal_throttling": _Emitter(("throttle",)),
     "kfd_smi_event_update_gpu_reset": _Emitter(("reset_start", "reset_end")),
     "kfd_smi_event_update_vmfault": _Emitter(("vm_fault",), exact=False),
 }
+_EXACT = [name for name, emitter in _EMITTERS.items() if emitter.exact]
 
 
-def functions_for(kinds: Collection[str]) -> list[str]:
+def functions_to_count(kinds: Collection[str]) -> list[str]:
+    """Return the functions whose calls a trace of these kinds of event needs."""
+    functions = _functions_for(kinds)
+    if _RETRY_FUNCTION in functions and set(_IRREGULAR).issubset(kinds):
+        return list(dict.fromkeys([*functions, *_EXACT, _EVERY_LINE]))
+    return functions
+
+
+def _functions_for(kinds: Collection[str]) -> list[str]:
     """Return the driver's functions that write these kinds of event."""
     if QueueRestore.kind in kinds:
         kinds = (*kinds, _RETRY)
@@ -67,6 +83,17 @@ class _Bracket(NamedTuple):
     most: int
 
 
+class _Count(NamedTuple):
+    """One queue's newly certain loss.
+
+    Unless it `is_finished`, a later count may add to it. `has_more` is loss that none ever can.
+    """
+
+    lines: int
+    is_finished: bool
+    has_more: bool
+
+
 class DriverLoss:
     """Gives the driver's `Lost` records their counts. Show it every batch of every process.
 
@@ -76,7 +103,10 @@ class DriverLoss:
     def __init__(
         self, functions: Collection[str], calls: Callable[[str], int], gpu_count: int
     ) -> None:
-        self._functions, self._calls, self._gpu_count = functions, calls, gpu_count
+        self._emitters = [function for function in functions if function in _EMITTERS]
+        self._calls, self._gpu_count = calls, gpu_count
+        self._by_remainder = {*_EXACT, _EVERY_LINE}.issubset(functions)
+        self._lacks_irregular = False
         self._received: Counter[str] = Counter()
         # For each function, the excess of calls that is no news: from before the trace, or told.
         self._known: dict[str, _Bracket] = {}
@@ -98,7 +128,7 @@ class DriverLoss:
             return self._give_up(batch)
         if not self._has_begun:
             self._has_begun = True
-            batch, self._known = self._measure(batch, read_more, self._functions)
+            batch, self._known = self._measure(batch, read_more, self._emitters)
             return batch
         queues = {mark.kinds for mark in batch.records(Lost) if self._is_countable(mark)}
         if last or now_ns - self._counted_ns >= RECOUNT_NS:
@@ -106,7 +136,7 @@ class DriverLoss:
         if not queues:
             return batch
         self._counted_ns = now_ns
-        functions = [function for kinds in queues for function in functions_for(kinds or ())]
+        functions = [function for kinds in queues for function in _functions_for(kinds or ())]
         batch, brackets = self._measure(batch, read_more, functions)
         if self._is_off:
             return self._give_up(batch)
@@ -120,28 +150,42 @@ class DriverLoss:
             self._received[_RETRY] += retries
             # Such a driver counts for itself, and a line that we cannot read was not dropped.
             self._is_off |= kind in (Dropped, Unknown)
+        for lost in batch.records(Lost):
+            self._lacks_irregular |= not set(lost.kinds or _IRREGULAR).isdisjoint(_IRREGULAR)
 
     def _is_countable(self, mark: Lost) -> bool:
-        functions = functions_for(mark.kinds or ())
-        is_probed = bool(functions) and all(name in self._functions for name in functions)
+        functions = _functions_for(mark.kinds or ())
+        is_probed = bool(functions) and all(name in self._emitters for name in functions)
         return mark.where == "driver" and mark.count is None and is_probed
 
     def _measure(
         self, batch: Batch, read_more: Callable[[], Batch], functions: Collection[str]
     ) -> tuple[Batch, dict[str, _Bracket]]:
-        before = {function: self._calls(function) for function in functions}
+        by_remainder = self._by_remainder and _RETRY_FUNCTION in functions
+        counted = {*functions, *_EXACT, _EVERY_LINE} if by_remainder else set(functions)
+        before = {function: self._calls(function) for function in counted}
         more = read_more()
         self._receive(more)
+        after = {function: self._calls(function) for function in counted}
+
         brackets = {}
         for function in functions:
             emitter = _EMITTERS[function]
             lines_each = self._gpu_count if emitter.on_each_gpu else 1
-            received = sum(self._received[kind] for kind in emitter.kinds)
-            brackets[function] = _Bracket(
-                before[function] * lines_each - received,
-                self._calls(function) * lines_each - received,
-            )
+            least, most = before[function] * lines_each, after[function] * lines_each
+            kinds = emitter.kinds
+            if by_remainder and function == _RETRY_FUNCTION:
+                least = before[_EVERY_LINE] - sum(after[name] for name in _EXACT)
+                most = after[_EVERY_LINE] - sum(before[name] for name in _EXACT)
+                kinds += _IRREGULAR
+            received = sum(self._received[kind] for kind in kinds)
+            brackets[function] = _Bracket(least - received, most - received)
         return Batch.join([batch, more]), brackets
+
+    def _is_exact(self, function: str) -> bool:
+        if function == _RETRY_FUNCTION:
+            return self._by_remainder and not self._lacks_irregular
+        return _EMITTERS[function].exact
 
     def _settle(self, batch: Batch, brackets: dict[str, _Bracket], now_ns: int) -> Batch:
         losses = list(batch.records(Lost))
@@ -154,7 +198,7 @@ class DriverLoss:
         for kinds in {*marks, *self._unfinished}:
             rows = marks.get(kinds, [])
             earlier = self._unfinished.get(kinds)
-            count, is_finished, has_more = self._count(functions_for(kinds), brackets)
+            count, is_finished, has_more = self._count(_functions_for(kinds), brackets)
             last_mark = losses[rows[-1]] if rows else self._unfinished[kinds]
             gpus = {losses[row].gpu_id for row in rows} | {(earlier or last_mark).gpu_id}
             if len(gpus) > 1:  # the probes do not tell which GPU's queue it was
@@ -177,17 +221,16 @@ class DriverLoss:
             batch = batch.where(lambda table: bytes(kept) if table.kind is Lost else True)
         return Batch.join([batch, Batch(later)])
 
-    def _count(self, functions: list[str], brackets: dict[str, _Bracket]) -> tuple[int, bool, bool]:
-        """Return one queue's new certain loss, whether no more can turn up, and whether
-        there may be more that can never be counted."""
+    def _count(self, functions: list[str], brackets: dict[str, _Bracket]) -> _Count:
         if not all(function in brackets for function in functions):
-            return 0, False, False  # its mark came with `read_more`, so it is counted next time
+            # Its mark came with `read_more`, so it is counted next time.
+            return _Count(0, is_finished=False, has_more=False)
         count = 0
         is_finished, has_more = True, False
         for function in functions:
             known, bracket = self._known[function], brackets[function]
             excess = max(bracket.least - known.most, 0)
-            if _EMITTERS[function].exact:
+            if self._is_exact(function):
                 count += excess
                 has_more |= known.least < known.most  # events were coming as the trace began
             else:
@@ -195,7 +238,7 @@ class DriverLoss:
             told = known.most + excess
             self._known[function] = _Bracket(told, told)
             is_finished &= bracket.most <= told
-        return count, is_finished, has_more
+        return _Count(count, is_finished, has_more)
 
     def _give_up(self, batch: Batch) -> Batch:
         """Say of each count that is not finished that there may be more."""

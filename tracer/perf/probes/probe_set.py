@@ -61,17 +61,15 @@ class ProbeSet:
     """The probes of one trace. Opening and closing them can each take a second or more.
 
     Raises UnavailableError if there can be none, or if `invalidations` cannot be had. With
-    `cpus`, only those are watched. The owner calls `close`.
+    `cpus`, as for a trial, only those are watched and no earlier run's probes are cleared away.
+    The owner calls `close`.
 
     `method` is "kprobes" or "tracepoints", and `attached` names what is probed. `limits` say
     what is less than it could be. `wakeups` becomes readable when there is something to drain.
     """
 
     def __init__(self, *, invalidations: bool = False, cpus: tuple[int, ...] | None = None) -> None:
-        refusals.check_machine()
-        refusal = refusals.no_privilege()
-        if refusal:
-            raise refusal
+        refusals.check_possible()
         self.method = "kprobes"
         self.attached: list[str] = []
         self.limits: list[UnavailableError] = []
@@ -82,9 +80,11 @@ class ProbeSet:
         self._counters: dict[str, list[int]] = {}
         self._later: list[Hit] = []
         self._attacher = Attacher(cpus or pmus.online_cpus())
-        self.wakeups = forks.private(select.epoll())
+        self.wakeups = select.epoll()
+        forks.private(self.wakeups.fileno())
         try:
-            definitions.remove_abandoned()
+            if cpus is None:
+                definitions.remove_abandoned()
             self._open(invalidations)
         except BaseException:
             self.close()
@@ -147,7 +147,9 @@ class ProbeSet:
     def close(self) -> None:
         """Remove every probe. Closing again does nothing."""
         self._streams, self._counters = [], {}
-        self.wakeups.close()
+        if not self.wakeups.closed:
+            forks.forget(self.wakeups.fileno())
+            self.wakeups.close()
         self._attacher.close()
 
     def _open(self, invalidations: bool) -> None:

@@ -15,8 +15,8 @@ class NoDriverError(UnavailableError):
     """The kernel has no GPU driver to probe."""
 
 
-def check_machine() -> None:
-    """Raise UnavailableError unless there is a driver here, on a processor that we can probe."""
+def check_possible() -> None:
+    """Raise UnavailableError unless there is a driver here that this process may probe."""
     if not re.search(rb"^ *\d+ kfd$", procfs.read("/proc/devices") or b"", re.MULTILINE):
         raise NoDriverError(
             "the amdgpu driver is not loaded in this kernel", remedy="see kfd-tracer doctor"
@@ -26,9 +26,12 @@ def check_machine() -> None:
             f"the probes work only on x86-64, and this is {syscall.MACHINE}",
             remedy="the report gives likely causes without them",
         )
+    refusal = _no_privilege()
+    if refusal:
+        raise refusal
 
 
-def no_privilege() -> UnavailableError | None:
+def _no_privilege() -> UnavailableError | None:
     """Return why this process is not allowed any probe, or None if it has the privilege."""
     if refusals.is_privileged():
         return None
@@ -37,9 +40,7 @@ def no_privilege() -> UnavailableError | None:
             "the kernel allows no probes in a user namespace, such as a rootless container's",
             remedy="run kfd-tracer as root on the host",
         )
-    level = refusals.paranoid()
-    # Debian's and Ubuntu's levels above 2 ask for more than CAP_PERFMON.
-    needed = "CAP_SYS_ADMIN" if (level or 0) > 2 else "CAP_PERFMON"
+    needed, level = refusals.needed_capability(), refusals.paranoid()
     return UnavailableError(
         f"kernel probes need {needed} (kernel.perf_event_paranoid is {level})",
         remedy="run sudo kfd-tracer record --user $USER -- COMMAND",
@@ -79,7 +80,7 @@ def _not_allowed() -> UnavailableError:
             "the kernel is locked down for confidentiality, which forbids kprobes",
             remedy="boot with lockdown=integrity",
         )
-    return no_privilege() or UnavailableError(
+    return _no_privilege() or UnavailableError(
         "the kernel forbids kprobes, even to root",
         remedy="look for lockdown, SELinux or AppArmor in dmesg",
     )
