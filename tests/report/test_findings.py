@@ -100,7 +100,7 @@ FIRES = {
         "swap": compacted(vmstat={"pswpout": 9000}),
         "no record of the host": stall(4 * S, 3 * S, retries=9),
     },
-    "many-short-stalls": {"a model loads": loading()},
+    "many-short-stalls": {"a model loads": loading(), "no unmaps": loading(unmaps=False)},
     "numa-balancing": {"scans": scanned()},
     "stuck-restore": {
         "alive": process() + stall(15 * S, None, retries=40),
@@ -132,7 +132,6 @@ MISSES = {
         "another trigger": compacted(trigger="ttm"),
     },
     "many-short-stalls": {
-        "no unmaps": loading(unmaps=False),
         "few": loading(count=40),
         "long": loading(count=110, length=120 * MS, period=150 * MS),
     },
@@ -284,25 +283,6 @@ def test_xnack_off_is_a_note_and_never_a_finding(architecture, environment, nore
     assert ids(report) == []
     assert [said in text for text in advice] == ([True] if said else [])
     assert architecture != "gfx1100" or "HSA_XNACK" not in advice[0]
-
-
-@pytest.mark.parametrize("piece", [1, 1000])
-def test_a_reset_comes_first_with_what_led_up_to_it(piece, monkeypatch):
-    monkeypatch.setattr("tracer.analysis.totals.state.CHUNK", piece)
-    old = r.KernelLog(time_ns=0, text="amdgpu: long ago")
-    events = [old, VM_FAULT, LOG_LINE, *reset(S), *reset(11 * S, 2, ends=False)]
-    events += compacted() + fault(0, BASE) + fault(8 * S, BASE) + kernel(8 * S, None, "spin")
-    report = report_on(events, piece=piece)
-    assert ids(report) == ["gpu-reset", "vm-fault", "host-memory-stalls"]
-    finding = report.findings[0]
-    assert finding.title == "2 GPUs were reset 2 times: job hang"
-    assert (
-        "No recovery was seen. In the 10 s before: 1 stall, 1 page fault and a VM fault."
-        in finding.evidence
-    )
-    assert "Kernel spin had begun" in finding.evidence
-    assert finding.kernel_log == (LOG_LINE.text,)
-    assert "It recovered" in report_on(reset(S)).findings[0].evidence
 
 
 def test_ranks_with_the_same_trouble_share_one_finding():

@@ -3,6 +3,12 @@
 from tracer.records.causes import StallCause
 from tracer.text import printable
 
+# The causes that are a call in the culprit's own code. In the others that code is a bystander.
+CALLS = frozenset(
+    {"fork", "copy_on_write", "madvise", "mprotect", "munmap", "mremap", "brk", "move_pages"}
+    | {"vram", "descriptor_close", "unknown"}
+)
+
 _LABELS = {
     "unknown": "an unrecognised kernel path",
     "compaction": "memory compaction",

@@ -1,240 +1,316 @@
-"""Why a process's queues were stopped. docs/report.md has each rule's threshold.
+"""Why a process's queues were stopped. docs/causes.md has each rule's threshold.
 
-An eviction names no culprit, so a rule looks for a pattern and says "likely". The rules run from
-the most specific to the least, and each takes the stalls that it explains from those left.
+The rules run in order, and each takes the stalls that it explains from those that are left. A
+stall that never ended comes first, then the causes that the kernel proved. The rest can only be
+matched to a pattern, and such a finding says "likely". Where the evidence is weak, the last rule
+lists the suspects and says how to find out.
 """
 
+import os
+from collections import Counter
 from collections.abc import Iterator
 
 import attrs
 import numpy as np
 
-from tracer.analysis import wording
-from tracer.analysis.report.results import Finding, HostReport, HotRange, ProcessReport
+from tracer.analysis import cause_words, wording
+from tracer.analysis.findings import stall_host, stall_proofs, stall_remedies
+from tracer.analysis.findings.facts import ProcessFacts
+from tracer.analysis.findings.stall_set import StallSet
+from tracer.analysis.report.results import Finding
 from tracer.analysis.totals import host_memory
-from tracer.analysis.totals.stalls import IS_EXITED, IS_OPEN, Episodes, Stalls
+from tracer.analysis.totals.stall_clues import StallClues
+from tracer.analysis.totals.stalls import IS_EXITED, IS_OPEN
 from tracer.analysis.totals.tables import Mask
-from tracer.host import chips
-from tracer.text import format_duration, format_size, plural
+from tracer.text import MILLISECOND_NS, SECOND_NS, format_duration, format_size, plural
 
-MS, SECOND = 10**6, 10**9
-LEAST_NS = 50 * MS  # less time stalled than this is never a finding
-STUCK_ADVICE = (
-    "No remedy is confirmed. A restore cannot finish while the pages that it needs are "
-    "swapped out or keep moving, so check the process's VmSwap and the host's free memory "
-    "before you restart the job."
-)
+# A stall that has not ended is stuck after this long, or twice as long if it was never retried.
+STUCK_NS = SECOND_NS
+# NUMA balancing comes in at least this many bursts, which are further apart than this.
+NUMA_BURSTS = 3
+NUMA_GAP_NS = 200 * MILLISECOND_NS
+# Loading a model gives this many stalls in a minute, each short and half of them very short.
+LOADING_STALLS = 100
+LOADING_WINDOW_NS = 60 * SECOND_NS
+SHORT_NS = 300 * MILLISECOND_NS
+TYPICAL_SHORT_NS = 50 * MILLISECOND_NS
+LOADING_UNMAPS = 10
+UNMAP_SLACK_NS = 20 * MILLISECOND_NS
+MAX_UNMAPS_NAMED = 64
+
+SECOND = SECOND_NS  # these two are for paging_rules
+Case = ProcessFacts
+
+_OWN_CALLS = "the job's own madvise, munmap, mprotect, free or fork"
 _TRIGGERS = {
-    "svm": "'svm' means that the host changed or unmapped shared memory that the GPU uses.",
-    "userptr": "'userptr' means that the host changed or unmapped pages registered with the GPU.",
     "suspend": "'suspend' means that the machine slept or the GPU was reset.",
     "criu_checkpoint": "'criu_checkpoint' means that the process was being checkpointed.",
     "criu_restore": "'criu_restore' means that the process was being restored from a checkpoint.",
 }
 
 
-@attrs.frozen(kw_only=True)
-class Case:
-    """What the rules know about one process."""
-
-    process: ProcessReport
-    who: str
-    host: HostReport
-    memory: host_memory.Memory
-    stalls: Stalls
-    episodes: Episodes
-    watched: bool  # whether its exit would have been seen
-    ranges: list[HotRange]
-    refaults: int
-    pulls: tuple[int, ...]  # migrations by CPU faults: count, bytes, time, first and last start
-
-    def finding(self, id_: str, title: str, evidence: str, advice: str, cost_ns: int) -> Finding:
-        return Finding(
-            id=id_,
-            title=f"{self.who} {title}",
-            evidence=evidence,
-            advice=advice,
-            processes=({"host": self.process.host, "pid": self.process.pid},),
-            cost_ns=cost_ns,
-        )
+def diagnose(case: ProcessFacts) -> Iterator[Finding]:
+    """Yield the findings about one process's stalls."""
+    if (case.process.stalled_ns or 0) < stall_proofs.LEAST_NS and not case.refaults:
+        return
+    stalls = StallSet(case)
+    proofs = stall_proofs.Proofs(stalls)
+    yield from _stuck(stalls, proofs)
+    proven = list(proofs.findings())
+    yield from proven
+    patterns = _Patterns(stalls)
+    if not any(finding.id == "vram-oversubscribed" for finding in proven):
+        yield from patterns.vram()
+    yield from patterns.numa()
+    yield from patterns.pinned_copies()
+    yield from patterns.host_memory()
+    yield from patterns.many_short()
+    yield from patterns.unrecorded_host()
+    yield from patterns.rest()
 
 
-def diagnose(case: Case) -> Iterator[Finding]:
-    if (case.process.stalled_ns or 0) >= LEAST_NS or case.refaults:
-        rules = _Rules(case)
-        for rule in rules.stuck, rules.vram, rules.numa, rules.short, rules.host, rules.rest:
-            if finding := rule():
-                yield finding
+def _stuck(stalls: StallSet, proofs: stall_proofs.Proofs) -> Iterator[Finding]:
+    """Explain the last stall that was still going on at the end, or that only an exit ended."""
+    case = stalls.case
+    is_open = (stalls.flags & IS_OPEN) != 0
+    is_retried = stalls.retries > 0
+    # An ordinary exit is no stall at all, so one that is here had stopped the process for good.
+    is_never_retried = ~is_retried & (is_open & case.watched | (stalls.flags & IS_EXITED != 0))
+    stuck = is_open & is_retried & (stalls.lengths >= STUCK_NS)
+    stuck |= is_never_retried & (stalls.lengths >= 2 * STUCK_NS)
+    if not stuck.any():
+        return
+    row = int(np.flatnonzero(stuck)[-1])
+    chosen = np.arange(len(stuck)) == row
+    cause = proofs.cause_of(row)
+    if cause and cause.cause == "exit":
+        return
+
+    length, triggers = format_duration(int(stalls.lengths[row])), stalls.triggers(chosen)
+    title = f"was still stopped at the end, after {length}"
+    state = "The process was alive." if case.watched else "No exit was seen."
+    if not is_open[row]:
+        title, state = f"was stopped for the last {length} before it exited", ""
+    if is_retried[row]:
+        attempts = f"The driver put off the restore {plural(int(stalls.retries[row]), 'time')}"
+        verdict, advice = "cannot restart its queues", [stall_remedies.STUCK]
+    else:
+        attempts = "The driver reported no attempt to restart them"
+        verdict, advice = "gave up its queues", [stall_remedies.STUCK]
+        if "svm" in triggers and (cause is None or cause.cause in ("munmap", "mremap", "brk")):
+            advice = [stall_remedies.NEVER_RESTARTED]
+    evidence = [f"{attempts} (trigger: {', '.join(triggers)}).", state]
+    if cause is None:
+        title += f": the driver likely {verdict}"
+        evidence.append(stalls.meanwhile(chosen))
+        finding = stalls.explain(chosen, "stuck-restore", title, evidence, advice)
+        stalls.left |= chosen  # a pattern may yet say what began it
+        stalls.stuck = chosen
+        yield finding
+        return
+    title += f"; it {proofs.sentence(chosen)}"
+    if is_retried[row]:
+        advice += proofs.remedy(cause)
+    finding = stalls.explain(
+        chosen, "stuck-restore", title, evidence + proofs.details(chosen), advice
+    )
+    yield attrs.evolve(finding, proven=True)
 
 
-class _Rules:
-    def __init__(self, case: Case) -> None:
-        self._case = case
-        self._starts, self._ends, self._retries, self._flags = case.episodes
-        self._lengths = self._ends - self._starts
-        # Queues are stopped for good when a process exits, and a log may not show the exit.
-        leaving = self._flags & (IS_EXITED if case.watched else IS_EXITED | IS_OPEN) != 0
-        self._real = ~(leaving & (self._retries == 0))
-        self._left = self._real.copy()
-        self._by_host = self._real & case.stalls.having(self._flags, "svm", "userptr")
-        self._read, self._rises = case.memory.during(self._starts, self._ends)
-        self._stuck = np.zeros_like(self._left)
+class _Patterns:
+    """The rules for stalls that have no proven cause. Each yields at most one finding."""
 
-    def stuck(self) -> Finding | None:
-        stuck = (self._flags & IS_OPEN != 0) & (self._retries > 0) & (self._lengths >= SECOND)
-        if not stuck.any():
-            return None
-        self._stuck, last = stuck, np.flatnonzero(stuck)[-1]
-        length, retries = int(self._lengths[last]), int(self._retries[last])
-        alive = "The process was alive." if self._case.watched else "No exit was seen."
-        return self._case.finding(
-            "stuck-restore",
-            f"was still stopped at the end, after {format_duration(length)}: the driver likely "
-            "cannot restart its queues",
-            f"The driver put off the restore {plural(retries, 'time')} (trigger: "
-            f"{self._triggers(stuck)}). {alive}{self._meanwhile(stuck)}",
-            STUCK_ADVICE,
-            length,
-        )
+    def __init__(self, stalls: StallSet) -> None:
+        self._stalls = stalls
+        self._case = stalls.case
+        self._host = stall_host.weigh(stalls)
+        home = self._case.facts.state.homes[self._case.life.index]
+        self._how_to_prove = stall_remedies.how_to_prove(home.header)
 
-    def vram(self) -> Finding | None:
-        case = self._case
-        ttm = self._real & case.stalls.having(self._flags, "ttm")
-        if not (self._matters(ttm) or case.refaults):
-            return None
-        self._left &= ~ttm
-        evidence, cost = [self._account(ttm)] if ttm.any() else [], int(self._lengths[ttm].sum())
+    def _by_host(self) -> Mask:
+        """Return the stalls that are left, and that a change to host memory began."""
+        return self._stalls.having("svm", "userptr")
+
+    def _likely(
+        self, chosen: Mask, id_: str, cause: str, remark: str, advice: list[str]
+    ) -> Finding:
+        stalls = self._stalls
+        title = f"was stopped for {stalls.cost(chosen)}, likely {cause}"
+        evidence = [stalls.account(chosen), remark, stalls.meanwhile(chosen)]
+        return stalls.explain(chosen, id_, title, evidence, [*advice, self._how_to_prove])
+
+    def vram(self) -> Iterator[Finding]:
+        stalls, case = self._stalls, self._case
+        chosen = stalls.having("ttm")
+        if not (stalls.matters(chosen) or case.refaults):
+            return
+        cost_ns = stalls.total_ns(chosen)
+        evidence = [stalls.account(chosen)] if chosen.any() else []
         for way in case.process.migrations:
             if way.trigger == "ttm_eviction" and way.direction == "to_host":
-                cost += way.duration_ns
+                cost_ns += way.duration_ns
                 evidence.append(f"{format_size(way.size_bytes)} was evicted from VRAM.")
+        advice = [stall_remedies.vram(case.host)]
         if case.refaults:
             evidence.append(f"The GPU then faulted on {plural(case.refaults, 'evicted page')}.")
-        advice = (
-            "Use less VRAM (a smaller batch or cache, or fewer processes on the GPU), or reorder "
-            "the work so that it finishes with some data before it touches more."
-        )
-        if case.host.gpus and all(map(chips.is_apu, case.host.gpus)):
-            advice = (
-                "This GPU shares the host's memory, up to a limit: use less, run fewer processes "
-                "on it, or check whether ttm.pages_limit is lower than you meant."
-            )
-        title = f"lost {format_duration(cost)}, likely because more is resident than VRAM holds"
-        return case.finding("vram-oversubscribed", title, " ".join(evidence), advice, cost)
+        if cost_ns > stalls.total_ns(chosen) or case.refaults:
+            cause = "likely because the GPU ran out of memory"
+        else:
+            cause = "either because the GPU ran out of memory or because it started a child process"
+            advice.append("A child that closes the GPU's descriptor causes the same stall.")
+            advice.append(self._how_to_prove)
+        title = f"lost {format_duration(cost_ns)}, {cause}"
+        finding = stalls.explain(chosen, "vram-oversubscribed", title, evidence, advice)
+        yield attrs.evolve(finding, cost_ns=cost_ns)
 
-    def numa(self) -> Finding | None:
+    def numa(self) -> Iterator[Finding]:
+        stalls, by_host = self._stalls, self._by_host()
         setting = self._case.host.settings.get("kernel.numa_balancing")
-        scanned = self._by_host & host_memory.balanced_numa(self._rises)
-        if setting not in ("1", "3") or 2 * scanned.sum() < self._by_host.sum():
-            return None
-        starts = self._starts[scanned]
-        bursts = np.concatenate(
-            [starts[:1], starts[1:][starts[1:] - self._ends[scanned][:-1] > 200 * MS]]
-        )
-        if len(bursts) < 3 or not self._matters(scanned):
-            return None
+        chosen = by_host & self._host.likely["numa_balancing"]
+        if setting not in ("1", "3") or 2 * chosen.sum() < by_host.sum():
+            return
+        starts, ends = stalls.starts[chosen], stalls.ends[chosen]
+        bursts = np.concatenate([starts[:1], starts[1:][starts[1:] - ends[:-1] > NUMA_GAP_NS]])
+        if len(bursts) < NUMA_BURSTS or not stalls.matters(chosen):
+            return
         period = format_duration(float(np.median(np.diff(bursts))))
-        return self._explain(
-            scanned,
-            "numa-balancing",
-            "by automatic NUMA balancing",
-            f" They come about every {period}, and kernel.numa_balancing is {setting}.",
-            "Turn it off, as ROCm's tuning guides ask: sysctl kernel.numa_balancing=0.",
+        remark = f"They come about every {period}, and kernel.numa_balancing is {setting}."
+        cause = "by automatic NUMA balancing"
+        yield self._likely(chosen, "numa-balancing", cause, remark, [stall_remedies.NUMA])
+
+    def pinned_copies(self) -> Iterator[Finding]:
+        """Many short stalls that come with unmaps, as when a model is copied to the GPU."""
+        chosen = self._short_burst()
+        if chosen is None:
+            return
+        count, file = self._unmaps_during(chosen)
+        if count < LOADING_UNMAPS:
+            return
+        cause = "because each copy pins pageable or file-mapped memory"
+        remark = f"{self._typical(chosen)}, and {plural(count, 'unmap')} came with them"
+        if file:
+            name = wording.shorten(os.path.basename(file), 80)
+            cause = f"because each copy from the mapped file {name} pins its pages"
+            remark += f", in {wording.shorten(file, 200)}"
+        remark += ", as when a model loads."
+        yield self._likely(
+            chosen, "many-short-stalls", cause, remark, [stall_remedies.PINNED_COPIES]
         )
 
-    def short(self) -> Finding | None:
-        short = self._by_host & (self._lengths <= 300 * MS)
-        starts, unmaps = self._starts[short], self._case.process.unmaps or 0
-        if len(starts) < 100 or (starts[99:] - starts[:-99]).min() > 60 * SECOND:
-            return None
-        typical = float(np.median(self._lengths[short]))
-        if unmaps < 50 or 4 * unmaps < len(starts) or typical > 50 * MS:
-            return None
-        return self._explain(
-            short,
-            "many-short-stalls",
-            "because each copy pins pageable or file-mapped memory",
-            f" Half took {format_duration(typical)} or less, and {plural(unmaps, 'unmap')} came "
-            "with them, as when a model loads.",
-            "Raise GPU_PINNED_MIN_XFER_SIZE above your largest copy, so that copies go through "
-            "a staging buffer, or load the weights without mmap.",
+    def host_memory(self) -> Iterator[Finding]:
+        stalls, case = self._stalls, self._case
+        remedies = {
+            "reclaim": [stall_remedies.RECLAIM, stall_remedies.FREE_MEMORY],
+            "compaction": [stall_remedies.compaction(case.host)],
+            "khugepaged": [stall_remedies.KHUGEPAGED],
+        }
+        if case.memory.totals["compact_daemon_migrate_scanned"]:
+            remedies["compaction"].append(stall_remedies.PROACTIVE)
+        blamed = {name: self._by_host() & self._host.likely[name] for name in remedies}
+        chosen = np.logical_or.reduce(list(blamed.values()))
+        if not stalls.matters(chosen):
+            return
+        names = [name for name, mask in blamed.items() if mask.any()]
+        names.sort(key=lambda name: -stalls.total_ns(blamed[name]))
+        labels = wording.listing(map(cause_words.label, names))
+        cause = f"because the host moved memory that the GPU uses, by {labels}"
+        advice = [sentence for name in names for sentence in remedies[name]]
+        yield self._likely(chosen, "host-memory-stalls", cause, "", advice)
+
+    def many_short(self) -> Iterator[Finding]:
+        """Many short stalls and nothing else: copies that pin memory, or the job's own calls."""
+        stalls = self._stalls
+        chosen = self._short_burst()
+        if chosen is None:
+            return
+        title = f"was stopped for {stalls.cost(chosen)}, in many short stalls of unknown cause"
+        evidence = [stalls.account(chosen), f"{self._typical(chosen)}.", stalls.meanwhile(chosen)]
+        advice = [
+            f"The suspects are {_OWN_CALLS}, and copies that pin pageable or file-mapped memory.",
+            self._how_to_prove,
+            "If they came while a model loaded:",
+            stall_remedies.PINNED_COPIES,
+        ]
+        yield stalls.explain(chosen, "many-short-stalls", title, evidence, advice)
+
+    def unrecorded_host(self) -> Iterator[Finding]:
+        """The trigger says that host memory changed, and nothing says who changed it."""
+        stalls = self._stalls
+        chosen = self._by_host() & ~self._host.is_read & ~stalls.stuck
+        if not stalls.matters(chosen):
+            return
+        title = (
+            f"was stopped for {stalls.cost(chosen)}, because host memory that the GPU uses changed"
         )
+        evidence = [stalls.account(chosen), "What the host did was not recorded."]
+        advice = [
+            f"The suspects are compaction, reclaim, NUMA balancing, and {_OWN_CALLS}.",
+            self._how_to_prove,
+        ]
+        yield stalls.explain(chosen, "host-memory-stalls", title, evidence, advice)
 
-    def host(self) -> Finding | None:
-        moved = self._left & self._by_host & self._read & host_memory.moved_pages(self._rises)
-        # These triggers point at the host even where nothing recorded what it did.
-        blind = self._left & self._by_host & ~self._read & ~self._stuck
-        if not self._matters(moved | blind):
+    def rest(self) -> Iterator[Finding]:
+        stalls = self._stalls
+        chosen = stalls.left & ~stalls.stuck
+        if self._case.host.resets:
+            chosen &= ~stalls.having("suspend")
+        if not stalls.matters(chosen):
+            return
+        advice = [_TRIGGERS[name] for name in stalls.triggers(chosen) if name in _TRIGGERS]
+        evidence = [stalls.account(chosen), stalls.meanwhile(chosen)]
+        by_host = chosen & self._by_host()
+        if by_host.any():
+            suspects = self._active_mechanisms(by_host)
+            if suspects:
+                evidence.append("That is too little, or too usual on this host, to prove anything.")
+            advice.append(f"Suspect {', or '.join([_OWN_CALLS, *suspects])}.")
+            advice.append(self._how_to_prove)
+        title = f"was stopped for {stalls.cost(chosen)}, and the cause is unknown"
+        advice = advice or ["See what came with them: kfd-tracer report --around stall."]
+        yield stalls.explain(chosen, "unexplained-stalls", title, evidence, advice)
+
+    def _active_mechanisms(self, chosen: Mask) -> list[str]:
+        """Name what the host did at all during some stalls."""
+        stalls = self._stalls
+        _, rises = self._case.memory.during(stalls.starts[chosen], stalls.ends[chosen])
+        moved = stall_host.pages_moved(rises)
+        names = [name for name in stall_host.MECHANISMS if moved[name].any()]
+        migrated = rises[:, host_memory.NAMES.index("pgmigrate_success")]
+        if migrated.any() and "compaction" not in names:
+            names.append("move_pages")
+        return [f"{cause_words.label(name)} on the host" for name in names]
+
+    def _short_burst(self) -> Mask | None:
+        """Return the short stalls that are left, if enough of them came close together."""
+        stalls = self._stalls
+        chosen = self._by_host() & (stalls.lengths <= SHORT_NS)
+        starts = stalls.starts[chosen]
+        if len(starts) < LOADING_STALLS:
             return None
-        remark = ""
-        if not moved.any():
-            remark = " What the host did was not recorded: kfd-tracer record adds that."
-        cause = "because the host moved memory that the GPU uses"
-        return self._explain(
-            moved | blind, "host-memory-stalls", cause, remark, self._host_advice()
-        )
-
-    def rest(self) -> Finding | None:
-        case, left = self._case, self._left & ~self._stuck
-        if case.host.resets:
-            left &= ~case.stalls.having(self._flags, "suspend")
-        if not self._matters(left):
+        spans = starts[LOADING_STALLS - 1 :] - starts[: len(starts) - LOADING_STALLS + 1]
+        if spans.min() > LOADING_WINDOW_NS or np.median(stalls.lengths[chosen]) > TYPICAL_SHORT_NS:
             return None
-        triggers = case.stalls.triggers(int(np.bitwise_or.reduce(self._flags[left])))
-        advice = [_TRIGGERS[name] for name in triggers if name in _TRIGGERS]
-        if (left & self._by_host).any():
-            advice.append(
-                "The kernel moved few pages meanwhile, so suspect the job's own munmap, madvise, "
-                "mprotect or fork."
-            )
-        cost = int(self._lengths[left].sum())
-        return case.finding(
-            "unexplained-stalls",
-            f"was stopped for {self._cost(cost)}, in no pattern that we know",
-            self._account(left) + self._meanwhile(left),
-            " ".join(advice) or "See what came with them: kfd-tracer report --around stall.",
-            cost,
-        )
+        return chosen
 
-    def _matters(self, stalls: Mask) -> bool:
-        lengths = self._lengths[stalls]
-        total = int(lengths.sum())
-        if total < LEAST_NS:
-            return False
-        return 100 * total >= self._case.process.observed_ns or int(lengths.max()) >= 500 * MS
+    def _typical(self, chosen: Mask) -> str:
+        median = format_duration(float(np.median(self._stalls.lengths[chosen])))
+        return f"Half took {median} or less"
 
-    def _explain(self, stalls: Mask, id_: str, cause: str, remark: str, advice: str) -> Finding:
-        self._left &= ~stalls
-        cost = int(self._lengths[stalls].sum())
-        title = f"was stopped for {self._cost(cost)}, likely {cause}"
-        evidence = self._account(stalls) + remark + self._meanwhile(stalls)
-        return self._case.finding(id_, title, evidence, advice, cost)
-
-    def _cost(self, cost_ns: int) -> str:
-        observed = self._case.process.observed_ns
-        return f"{format_duration(cost_ns)} ({wording.share(cost_ns, observed)} of the time)"
-
-    def _triggers(self, stalls: Mask) -> str:
-        return ", ".join(self._case.stalls.triggers(int(np.bitwise_or.reduce(self._flags[stalls]))))
-
-    def _account(self, stalls: Mask) -> str:
-        count, retries = int(stalls.sum()), int(self._retries[stalls].sum())
-        longest = format_duration(int(self._lengths[stalls].max()))
-        length = f" of {longest}" if count == 1 else f", the longest {longest}"
-        tries = f", with {plural(retries, 'retry', 'retries')}" if retries else ""
-        return f"{plural(count, 'stall')} ({self._triggers(stalls)}){length}{tries}."
-
-    def _meanwhile(self, stalls: Mask) -> str:
-        rose = self._case.memory.rises(self._starts[stalls], self._ends[stalls])
-        return f" Meanwhile on the host: {wording.rises(rose)}." if rose else ""
-
-    def _host_advice(self) -> str:
-        advice = "Free host memory, mlock the buffers, or align them to 2 MiB with MADV_HUGEPAGE."
-        name, gpus = "vm.compact_unevictable_allowed", self._case.host.gpus
-        if any(map(chips.is_mi300a, gpus)):
-            return f"{advice} On this MI300A, AMD asks that {name} be 1."
-        if self._case.host.settings.get(name) == "0":
-            return f"{advice} {name} is 0 already."
-        known = gpus and all(g.device_id or g.architecture not in (None, "gfx942") for g in gpus)
-        but = "" if known else " (but not on an MI300A, where AMD asks for 1)"
-        return f"{advice} To keep compaction off locked pages, set {name}=0{but}."
+    def _unmaps_during(self, chosen: Mask) -> tuple[int, str | None]:
+        """Return how many unmaps came with some stalls, and the file that most were in."""
+        stalls, life, facts = self._stalls, self._case.life, self._case.facts
+        times, addresses = facts.fold(StallClues).unmaps(life)
+        starts, ends = stalls.starts[chosen], stalls.ends[chosen]
+        latest = np.searchsorted(starts, times + UNMAP_SLACK_NS, "right") - 1
+        rows = np.flatnonzero((latest >= 0) & (times <= ends[latest] + UNMAP_SLACK_NS))
+        # Every GPU writes a line for the same unmap, so count each address once for a stall.
+        count = len(set(zip(latest[rows].tolist(), addresses[rows].tolist(), strict=True)))
+        sample = rows[:: len(rows) // MAX_UNMAPS_NAMED + 1]
+        files: Counter[str] = Counter()
+        for row in sample.tolist():
+            mapping = facts.state.mappings.holder(life.index, int(addresses[row]), int(times[row]))
+            if mapping and mapping.path and mapping.path.startswith("/"):
+                files[mapping.path] += 1
+        if 2 * files.total() < len(sample) or not files:
+            return count, None
+        return count, files.most_common(1)[0][0]

@@ -47,7 +47,7 @@ class Places:
         """Each process's hottest ranges."""
         state = self._state
         found = [
-            (state.census.lives[life], hot)
+            (state.processes.lives[life], hot)
             for life in self.search.busiest()
             for hot in self.search.hottest(life, state.mappings.boundaries(life))
         ]
@@ -58,11 +58,12 @@ class Places:
 
     def samples(self, machine: Machine) -> tuple[SampleTotal, ...]:
         events, *rows = self._sites[machine.index]
+        everyone = self._state.processes.lives
         found = []
         for event, count in self._counts.tuples(machine.index)[:MAX_LOOKUPS]:
             lives, ips, counts, times = pick(rows, events == event)
             sites = (
-                self._site(self._state.census.lives[lives[row]], ips[row], counts[row], times[row])
+                self._site(everyone[lives[row]], ips[row], counts[row], times[row])
                 for row in np.argsort(-counts, kind="stable")[:MAX_SITES]
                 if ips[row] != -1
             )

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import attrs
 import numpy as np
 
-from tracer.analysis import cause_matching, wording
+from tracer.analysis import cause_matching, cause_words, wording
 from tracer.analysis.processes import Life, Machine
 from tracer.analysis.report.results import CauseTotal, Finding, Site
 from tracer.analysis.symbols.lookup import Symbols
@@ -35,11 +35,6 @@ MAX_SITES = 3
 MAX_PLACES = 20  # that are named for one culprit, since each may read an ELF file
 NO_CAUSE = -1
 
-# The causes that are a call in the culprit's own code. In the others that code is a bystander.
-CALLS = frozenset(
-    {"fork", "copy_on_write", "madvise", "mprotect", "munmap", "mremap", "brk", "move_pages"}
-    | {"vram", "descriptor_close", "unknown"}
-)
 # What does not tell one cause from another.
 _INCIDENTAL = ("time_ns", "pid", "culprit_tid", "address", "size_bytes")
 _DISTINGUISHING = [
@@ -144,7 +139,9 @@ class StallCauses(Fold):
         """Return the places in the culprits' code that made these calls, the commonest first."""
         if machine not in self._symbols:
             self._symbols[machine] = Symbols(machine.header)
-        calls = sorted((c for c in charges if c.cause.cause in CALLS), key=lambda c: -c.stalls)
+        calls = sorted(
+            (c for c in charges if c.cause.cause in cause_words.CALLS), key=lambda c: -c.stalls
+        )
         sites: dict[object, Site] = {}
         for charge in calls[:MAX_PLACES]:
             found = self._symbols[machine].culprit_site(charge.cause)
