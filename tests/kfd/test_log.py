@@ -10,7 +10,7 @@ import tracer
 from support.logs import CAPTURES, decode, parse
 from tracer import InputError
 from tracer import records as r
-from tracer.logs import driver_lines as log
+from tracer.logs import driver_text as log
 from tracer.recording.compression import compress
 
 pytestmark = pytest.mark.usefixtures("either_decoder")

@@ -7,6 +7,7 @@ Beside a recording of the same host, the lines go on that recording's clock inst
 to be assumed for that (the year, the zone, or that the boot is the same) is said in a `Notice`.
 """
 
+import hashlib
 from collections.abc import Sequence
 
 import attrs
@@ -56,12 +57,14 @@ class Boot:
         self._time_ns = None if self._clock is None else self._wall_ns
         self._latest_ns = self._time_ns
         self._shift_ns = 0
+        seed = f"{name} {number}".encode(errors="backslashreplace")
+        identity = hashlib.sha256(seed).hexdigest()[:16]
         is_stderr = first.origin == "runtime"
         self.header = Header(
-            trace_id=f"{name}#{number}",
+            trace_id=identity,
             host=first.host,
             # Its clock is its own, so it must not pass for the same boot as any other input.
-            boot_id=f"{name}#{number}",
+            boot_id=f"log-{identity}",
             start_ns=self._time_ns,
             start_unix_ns=first.wall.unix_ns if first.wall else None,
             target="log",

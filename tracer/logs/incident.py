@@ -86,6 +86,7 @@ class Incident:
     facts: dict[str, str] = attrs.field(factory=dict)  # the other groups of its patterns
     reasons: dict[str, None] = attrs.field(factory=dict)  # for throttling, in order
     lines: list[str] = attrs.field(factory=list)
+    place_in_log: tuple[int, int] | None = None  # the time and the number of its first line
     witnesses: dict[Witness, Testimony] = attrs.field(factory=dict)
 
     def hear(self, witness: Witness, time_ns: int | None, occurrences: int) -> None:
@@ -120,6 +121,11 @@ class Incident:
         """Keep one of the log's lines about it, if it is new and there is room."""
         if len(self.lines) < MAX_LINES and text not in self.lines:
             self.lines.append(text)
+
+    @property
+    def story_order(self) -> tuple[bool, int, int]:
+        """Where it comes in the story. The log's order is surer than an event's own clock."""
+        return self.time_ns is None, *(self.place_in_log or (self.time_ns or 0, self.number))
 
     @property
     def fault(self) -> Fault:

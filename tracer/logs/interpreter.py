@@ -91,7 +91,7 @@ class Interpreter:
         self._latest: dict[str | None, Incident] = {}  # by GPU; the most recent is last
         self._addresses: set[str] = set()  # of the GPUs that the driver has spoken of
         self._hung_task: Incident | None = None
-        self._stack_lines = 0
+        self._stack_lines = self._recorded = 0
 
     def add(self, line: KernelLog) -> None:
         """Take in the next line."""
@@ -145,6 +145,9 @@ class Interpreter:
 
     def _record(self, draft: Incident, known: Incident | None, occurrences: int) -> Incident:
         incident = self._incidents.record(draft, self._witness, known, occurrences)
+        self._recorded += 1
+        if incident.place_in_log is None and self._witness.channel != "runtime":
+            incident.place_in_log = draft.time_ns or 0, self._recorded
         _put_last(self._latest, draft.pci_address, incident)
         return incident
 

@@ -49,20 +49,23 @@ _CONSEQUENCES = {
 
 
 def find(facts: Facts) -> Iterator[Finding]:
-    """Yield the findings about incidents: those that stop a job first, and in time order."""
+    """Yield the findings about incidents: first failures, what followed, then mere slowdowns."""
     groups: dict[tuple[str | None, str, Advice], list[Case]] = {}
     for machine, story in facts.fold(HostIncidents).stories.items():
         for case in _cases(facts, machine, story):
             advice = advise(Situation(case.incident, case.origin, case.context))
             groups.setdefault((case.host.host, case.incident.id, advice), []).append(case)
-    ordered = sorted(groups.items(), key=lambda group: not group[1][0].incident.is_fatal)
-    for (_, _, advice), cases in ordered:
+    for (_, _, advice), cases in sorted(groups.items(), key=lambda group: _rank(group[1][0])):
         yield _finding(cases, advice)
+
+
+def _rank(case: Case) -> tuple[bool, bool]:
+    return not case.incident.is_fatal, case.origin is not None
 
 
 def _cases(facts: Facts, machine: Machine, story: HostStory) -> list[Case]:
     cases: list[Case] = []
-    for incident in story.chosen:
+    for incident in sorted(story.chosen, key=lambda incident: incident.story_order):
         if story.has_recording and _is_beside_the_point(incident, machine):
             continue
         case = Case(facts, machine, story, incident)

@@ -124,6 +124,7 @@ class HostIncidents(Fold):
     def host_fields(self, machine: Machine, facts: "Facts") -> Fields:
         host, story = self.state.hosts[machine], self.stories[machine]
         fields: dict[str, object] = {
+            "kernel_log_read": any(map(has_kernel_log, story.headers)),
             "versions": _versions(story, host.settings),
             "settings": {
                 name: value
@@ -134,7 +135,7 @@ class HostIncidents(Fold):
         for name, kind in DEVICE_FIGURES.items():
             count = story.count(_FIGURE_IDS[name])
             is_measured = any(trace.coverage.measures(kind) for trace in host.traces)
-            is_logged = name in _ALWAYS_LOGGED and any(map(has_kernel_log, story.headers))
+            is_logged = name in _ALWAYS_LOGGED and fields["kernel_log_read"]
             fields[name] = count if count or is_measured or is_logged else None
         return fields
 
@@ -262,10 +263,3 @@ def _versions(story: HostStory, settings: dict[str, str]) -> Versions:
         tracer=next(filter(None, tracers), None),
         parameters=boot.parameters | versions.changed_parameters(settings),
     )
-
-
-def find(facts: "Facts") -> Iterator[Finding]:
-    """Yield the findings about incidents."""
-    from tracer.analysis.findings import incident_rules
-
-    return incident_rules.find(facts)
