@@ -22,6 +22,8 @@ from tracer.records.causes import StallCause
 MAX_LEAD_NS = 2_000_000_000
 # A probe's clock is converted to the driver's, which can leave it this much ahead.
 CLOCK_SLACK_NS = 20_000
+# A stall whose end was lost is taken to be this long, so that it has used up its own cause.
+SHORTEST_NS = 2 * CLOCK_SLACK_NS + 1
 # In a live trace, a cause that has not come this long after its stall is not coming.
 MAX_DELAY_NS = 5_000_000_000
 MAX_KEPT = 200_000  # causes, and as many stalls that wait for one
@@ -103,10 +105,8 @@ class CauseMatcher(Generic[Item]):
         """
         cause = self.peek(pid, start_ns, gpu_id=gpu_id)
         previous_end_ns = self._previous_ends.pop((pid, gpu_id), None)
-        # A stall whose end was lost has still used up the causes until its start.
-        least_end_ns = start_ns + 2 * CLOCK_SLACK_NS + 1
-        self._previous_ends[pid, gpu_id] = (
-            least_end_ns if duration_ns is None else start_ns + duration_ns
+        self._previous_ends[pid, gpu_id] = start_ns + (
+            SHORTEST_NS if duration_ns is None else duration_ns
         )
         if len(self._previous_ends) > MAX_KEPT:
             self._previous_ends = dict(islice(self._previous_ends.items(), MAX_KEPT // 2, None))

@@ -42,7 +42,7 @@ class Reader:
     def __init__(self, feed: Feed, probes: ProbeSet) -> None:
         self._feed, self._probes = feed, probes
         self._driver = feed.peers.driver
-        self._evictions = Evictions(probes.symbols, probes.invalidation_format)
+        self._evictions = Evictions(probes.symbols)
         self._victims = Victims(self._driver.wants) if self._driver else None
         self._loss: driver_loss.DriverLoss | None = None
         self._inspector = Inspector()

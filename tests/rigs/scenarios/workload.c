@@ -28,7 +28,7 @@
 #define CHECK(call) ((long)(call) == -1 ? err(1, "%s", #call) : (void)0)
 
 static char **options, *buffer;
-static int device;
+static int device, buffer_fd;
 static volatile sig_atomic_t stopping;
 
 static bool has(const char *name)
@@ -99,6 +99,10 @@ static void make_buffer(void)
 
 		CHECK(ftruncate(fd, SIZE));
 		buffer = map(SIZE, MAP_SHARED, fd);
+	} else if (has("memfd")) {
+		CHECK(buffer_fd = memfd_create("weights", MFD_CLOEXEC));
+		CHECK(ftruncate(buffer_fd, SIZE));
+		buffer = map(SIZE, MAP_SHARED, buffer_fd);
 	} else {
 		buffer = map_anonymous(SIZE);
 	}
@@ -206,6 +210,20 @@ static void do_move_pages(int round)
 	CHECK(syscall(SYS_move_pages, 0, 1, &page, &node, &status, MPOL_MF_MOVE));
 }
 
+/* Another way to the same mechanism as move_pages. */
+static void do_mbind(int round)
+{
+	unsigned long node = 1 << round % 2;
+
+	CHECK(syscall(SYS_mbind, buffer, PAGE, MPOL_BIND, &node, 3, MPOL_MF_MOVE));
+}
+
+/* Takes a page out of the buffer's file, which is none of the usual causes. */
+static void do_punch(int round)
+{
+	CHECK(fallocate(buffer_fd, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, 0, PAGE));
+}
+
 /* NUMA balancing scans a task only while it runs. */
 static void do_spin(int round)
 {
@@ -298,7 +316,8 @@ static const struct {
 	{ "madvise", do_madvise }, { "mprotect", do_mprotect }, { "munmap", do_munmap },
 	{ "mremap", do_mremap }, { "free", do_free }, { "fork", do_fork }, { "spawn", do_spawn },
 	{ "move-pages", do_move_pages }, { "spin", do_spin }, { "take-vram", do_take_vram },
-	{ "close", do_close }, { "suspend", do_suspend }, { "hold", NULL },
+	{ "close", do_close }, { "suspend", do_suspend }, { "mbind", do_mbind },
+	{ "punch", do_punch }, { "hold", NULL },
 };
 
 int main(int count, char **words)

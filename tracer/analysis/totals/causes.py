@@ -20,7 +20,7 @@ from tracer.analysis.symbols.lookup import Symbols
 from tracer.analysis.symbols.places import site_at
 from tracer.analysis.totals.fold import NO_OWNER, Chunk, Fields, Fold, Handlers
 from tracer.analysis.totals.stalls import Episodes
-from tracer.analysis.totals.tables import Index, Ints, Rows, ints
+from tracer.analysis.totals.tables import Index, Ints, Rows, ints, joined
 from tracer.records.causes import Invalidation, StallCause
 
 if TYPE_CHECKING:
@@ -66,10 +66,16 @@ class _Timeline:
         self.times = array("q", np.array(self.times, np.int64)[rows].tobytes())
         self.numbers = array("q", np.array(self.numbers, np.int64)[rows].tobytes())
 
-    def match(self, starts: Ints, ends: Ints) -> Ints:
-        """Return the row of each stall's cause, or NO_CAUSE."""
+    def match(self, starts: Ints, ends: Ints, unmeasured: Ints) -> Ints:
+        """Return the row of each stall's cause, or NO_CAUSE.
+
+        `unmeasured` are the starts of other stalls, whose ends were lost.
+        """
         self.sort()
-        pairs = zip(starts.tolist(), [None, *ends.tolist()], strict=False)
+        all_ends = np.sort(np.concatenate([[-1], ends, unmeasured + cause_matching.SHORTEST_NS]))
+        # A stall of no length must not be taken for the one before itself.
+        previous = np.searchsorted(all_ends, starts, "right") - 1 - (ends == starts)
+        pairs = zip(starts.tolist(), all_ends[previous.clip(0)].tolist(), strict=True)
         rows = (cause_matching.find_cause(self.times, *pair) for pair in pairs)
         return np.array([NO_CAUSE if row is None else row for row in rows], np.int64)
 
@@ -91,6 +97,7 @@ class StallCauses(Fold):
         self._dropped: dict[int, tuple[Counter[int], Counter[int]]] = {}
         self._matched: dict[int, tuple[Ints, Ints]] = {}
         self._symbols: dict[Machine, Symbols] = {}
+        self._unmeasured = Index(joined([], 2))  # by process: the starts of stalls with no end
         state.stalls.on_drop.append(self._charge_dropped)
 
     def handlers(self) -> Handlers:
@@ -98,6 +105,7 @@ class StallCauses(Fold):
 
     def prepare(self, facts: "Facts") -> None:
         self._matched, self._symbols = {}, {}
+        self._unmeasured = Index(self.state.stalls.unmeasured()[:2])
         for life_index in self._victims():
             life = self.state.processes.lives[life_index]
             episodes = facts.episodes(life)
@@ -201,7 +209,7 @@ class StallCauses(Fold):
             timeline = self._timelines.get(key)
             if timeline is None:
                 continue
-            rows = timeline.match(starts, ends)
+            rows = timeline.match(starts, ends, *self._unmeasured[life.index])
             used = rows[rows != NO_CAUSE]
             numbers[rows != NO_CAUSE] = np.array(timeline.numbers, np.int64)[used]
             if forget and key is not life.machine:

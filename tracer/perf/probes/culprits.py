@@ -95,7 +95,7 @@ class Inspector:
         is_running = _PROGRAM_ENDS.isdisjoint(mechanisms.functions_in(record.kernel_stack))
         if hit.user and hit.pid > 0 and is_running:
             frames = self._unwinder.unwind(hit.pid, hit.user)
-            python = self._python.find(hit.pid, frames)
+            python = self._python.find(hit.pid, frames, record.cause)
             record = attrs.evolve(
                 record,
                 user_stack=tuple(frame.address for frame in frames),

@@ -15,9 +15,8 @@ from typing import NamedTuple
 import attrs
 
 from tracer.perf.probes import mechanisms
-from tracer.perf.probes.hits import Hit, Point
+from tracer.perf.probes.hits import NOTIFIER_FIELDS, Hit, Point
 from tracer.perf.probes.kernel_symbols import KernelSymbols
-from tracer.perf.tracepoints import Format
 from tracer.records.kfd import EVICT_TRIGGERS
 
 MAX_GAP_NS = 2_000_000_000  # between two hits that belong together
@@ -86,11 +85,10 @@ class _Invalidation(NamedTuple):
 
 
 class Evictions:
-    """Follows one trace's hits. `invalidation_format` decodes the notifier probes' fields."""
+    """Follows one trace's hits."""
 
-    def __init__(self, symbols: KernelSymbols, invalidation_format: Format) -> None:
+    def __init__(self, symbols: KernelSymbols) -> None:
         self._symbols = symbols
-        self._format = invalidation_format
         self._groups: dict[int, _Group] = {}
         self._invalidations: dict[int, _Invalidation] = {}
         self._changes: dict[tuple[int | None, int, bytes], Changes] = {}
@@ -194,13 +192,13 @@ class Evictions:
             self._last_move = hit
 
     def _add_invalidation(self, hit: Hit) -> None:
-        fields = self._format.decode(hit.fields)
-        if any(fields.get(name) is None for name in ("start", "end", "first", "last")):
+        if len(hit.fields) < NOTIFIER_FIELDS.size:
             return
+        first, last, start, end, victim = NOTIFIER_FIELDS.unpack_from(hit.fields)
         # The change may be wider than the memory that the GPU has.
-        start = max(fields["start"], fields["first"])
-        end = max(min(fields["end"], fields["last"] + 1), start)
-        victim = fields.get("victim") or None
+        start = max(start, first)
+        end = max(min(end, last + 1), start)
+        victim = victim or None
         key = victim, hit.pid, hit.chain
         if key not in self._changes:
             stack = self._symbols.names(hit.chain)

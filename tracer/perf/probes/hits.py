@@ -8,6 +8,9 @@ from typing import NamedTuple
 from tracer.perf import decoder, syscall
 
 USER_STACK_BYTES = 8192
+# What a notifier's probe fetches, after the fields that every probe has: the first and last
+# address that the GPU has, the start and end of the change, and the victim's pid or 0.
+NOTIFIER_FIELDS = struct.Struct("=16xQQQQi")
 
 # perf's numbers for the x86-64 registers that are sampled, in the order of a sample. Those of
 # user mode are the ones that a call preserves, each with its number in DWARF.

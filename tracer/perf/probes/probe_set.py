@@ -75,7 +75,6 @@ class ProbeSet:
         self.limits: list[UnavailableError] = []
         self.symbols = KernelSymbols()
         self.names = TaskNames([])
-        self.invalidation_format = tracepoints.Format("")
         self._streams: list[_Stream] = []
         self._counters: dict[str, list[int]] = {}
         self._later: list[Hit] = []
@@ -223,7 +222,6 @@ class ProbeSet:
                         "tracefs's kprobe_events is closed to this process", remedy="run as root"
                     ) from error
                 raise refusals.refused(error, function) from error
-            self.invalidation_format = tracepoints.Format.of(event.name)
             self._start(function, fds, Point.INVALIDATION, mode, _INVALIDATION_RINGS)
 
     def _open_names(self) -> None:
@@ -258,7 +256,7 @@ def _enable(fds: list[int]) -> None:
 
 
 def _notifier_fields() -> str:
-    """Say what to fetch from a notifier callback's arguments: the notifier, and the change."""
+    """Say how to fetch `hits.NOTIFIER_FIELDS` from a notifier callback's arguments."""
     try:
         types = btf.Btf(procfs.read(btf.VMLINUX) or b"")
         tree = types.offset("mmu_interval_notifier", "interval_tree")
@@ -271,11 +269,12 @@ def _notifier_fields() -> str:
             f"the layout of the kernel's structures cannot be read from {btf.VMLINUX} ({error})",
             remedy="use a kernel built with CONFIG_DEBUG_INFO_BTF",
         ) from error
+    victim = "\\0"  # a constant, for a kernel without memory cgroups, where an mm has no owner
     fields = f"first=+{first}($arg1):u64 last=+{last}($arg1):u64 "
     fields += f"start=+{start}($arg2):u64 end=+{end}($arg2):u64"
-    with contextlib.suppress(ValueError):  # without memory cgroups, an mm has no owner
+    with contextlib.suppress(ValueError):
         mm = types.offset("mmu_interval_notifier", "mm")
         owner = types.offset("mm_struct", "owner")
         tgid = types.offset("task_struct", "tgid")
-        fields += f" victim=+{tgid}(+{owner}(+{mm}($arg1))):s32"
-    return fields
+        victim = f"+{tgid}(+{owner}(+{mm}($arg1)))"
+    return f"{fields} victim={victim}:s32"

@@ -3,8 +3,10 @@
 The interpreter's own frames have moved on by the time that we look. But its C function keeps a
 pointer to the next bytecode, in a register or on its stack, and the hit has a copy of both. That
 pointer leads to a code object, which never changes, so its file and line table can be read from
-the process later. This gives the innermost Python frame only. Where the copy holds pointers that
-disagree, there is no answer rather than a guess.
+the process later. This gives the innermost Python frame only.
+
+The copy may also hold stale pointers, from earlier instructions. So there is an answer only if
+just one of the lines mentions the call that was made, such as "fork", or if all of them agree.
 """
 
 import contextlib
@@ -19,7 +21,8 @@ from tracer.perf.probes.user_stacks import Frame, open_region
 
 MAX_BYTECODE = 64 << 10
 MAX_TEXT = 4096
-MAX_LINE_TABLE = 1 << 20
+MAX_LINE_TABLE = 256 << 10
+MAX_NAMES = 1024
 MAX_INTERPRETERS = 64
 MAX_POINTERS = 128
 
@@ -35,6 +38,7 @@ class _Layout(NamedTuple):
     """Offsets in a code object, and of the characters in an ASCII string and in any other."""
 
     first_line: int
+    names: int
     filename: int
     name: int
     line_table: int
@@ -45,11 +49,11 @@ class _Layout(NamedTuple):
 
 
 _LAYOUTS = {
-    10: _Layout(40, 104, 112, 120, 48, 72, bytecode=48),
-    11: _Layout(72, 112, 120, 136, 48, 72),
-    12: _Layout(68, 112, 120, 136, 40, 56),
-    13: _Layout(68, 112, 120, 136, 40, 56),
-    14: _Layout(68, 112, 120, 136, 40, 56),
+    10: _Layout(40, 64, 104, 112, 120, 48, 72, bytecode=48),
+    11: _Layout(72, 32, 112, 120, 136, 48, 72),
+    12: _Layout(68, 32, 112, 120, 136, 40, 56),
+    13: _Layout(68, 32, 112, 120, 136, 40, 56),
+    14: _Layout(68, 32, 112, 120, 136, 40, 56),
 }
 
 
@@ -70,10 +74,19 @@ class _Interpreter(NamedTuple):
 
 
 class _Position(NamedTuple):
-    """A code object's address, and an offset in its bytecode."""
+    """A code object's address, that of its bytecode, and an offset in the bytecode."""
 
     code: int
+    bytecode: int
     offset: int
+
+
+class _Span(NamedTuple):
+    """The bytecode from `start` up to `end` belongs to one line."""
+
+    start: int
+    end: int
+    line: int
 
 
 class PythonLines:
@@ -82,8 +95,11 @@ class PythonLines:
     def __init__(self) -> None:
         self._interpreters: dict[object, _Interpreter | None] = {}
 
-    def find(self, pid: int, frames: Sequence[Frame]) -> PythonLine | None:
-        """Return the line under the innermost frame that is the interpreter's, if there is one."""
+    def find(self, pid: int, frames: Sequence[Frame], call: str) -> PythonLine | None:
+        """Return the line that the interpreter's innermost frame was running, if that is sure.
+
+        `call` is a word that the name of the called function is likely to hold.
+        """
         for frame in frames:
             interpreter = self._interpreter(pid, frame)
             if interpreter is None or frame.image_address is None:
@@ -92,7 +108,8 @@ class PythonLines:
                 code_type = interpreter.code_type + frame.address - frame.image_address
                 try:
                     with open(f"/proc/{pid}/mem", "rb", buffering=0) as memory:
-                        return _Process(memory.fileno(), interpreter.layout, code_type).line(frame)
+                        process = _Process(memory.fileno(), interpreter.layout, code_type)
+                        return process.line(frame, call)
                 except (OSError, ValueError):
                     return None
         return None
@@ -124,22 +141,31 @@ class _Process:
     def __init__(self, fd: int, layout: _Layout, code_type: int) -> None:
         self._fd, self._layout, self._code_type = fd, layout, code_type
 
-    def line(self, frame: Frame) -> PythonLine | None:
+    def line(self, frame: Frame, call: str) -> PythonLine | None:
         words = memoryview(frame.memory[: len(frame.memory) // 8 * 8]).cast("Q")[:MAX_POINTERS]
         pointers = {word for word in (*frame.registers, *words) if _PAGE <= word < 1 << 47}
         positions = set(self._positions(pointers))
-        lines = {
-            self._line_at(position)
-            for position in positions
-            if not any(_is_just_before(position, other) for other in positions)
-        }
-        return lines.pop() if len(lines) == 1 else None
+        lines: set[PythonLine | None] = set()
+        mentions: set[PythonLine | None] = set()
+        for position in positions:
+            if any(_is_just_before(position, other) for other in positions):
+                continue
+            try:
+                spans = list(self._spans(position.code))
+                line = self._line_at(position, spans)
+                lines.add(line)
+                if self._mentions(position, [s for s in spans if s.line == line.line], call):
+                    mentions.add(line)
+            except (OSError, ValueError):
+                lines.add(None)
+        candidates = mentions or lines
+        return candidates.pop() if len(candidates) == 1 else None
 
     def _positions(self, pointers: set[int]) -> Iterator[_Position]:
         """Yield the place in bytecode that each pointer leads to, if it leads to one."""
         for code, start, end in set(self._bytecodes(pointers)):
             # A pointer to the very start is only the interpreter's base for jumps.
-            yield from (_Position(code, at - start) for at in pointers if start < at <= end)
+            yield from (_Position(code, start, at - start) for at in pointers if start < at <= end)
 
     def _bytecodes(self, pointers: Iterable[int]) -> Iterator[tuple[int, int, int]]:
         """Yield code objects that the pointers lead to, each with its bytecode's start and end."""
@@ -157,30 +183,57 @@ class _Process:
     def _object_before(self, pointer: int) -> int:
         """Return the nearest code object that begins before an address."""
         marker = struct.pack("<Q", self._code_type)
-        end = pointer
-        while pointer - end < MAX_BYTECODE:
-            start = (end - 1) // _PAGE * _PAGE
-            at = self._read(start, end - start).rfind(marker)
+        # The mapping may begin anywhere, and most functions are short: go back in growing steps.
+        end, length = pointer, 1
+        while length and pointer - end < MAX_BYTECODE:
+            start = (end - length) // _PAGE * _PAGE
+            try:
+                at = self._read(start, end - start).rfind(marker)
+            except (OSError, ValueError):
+                length = length // 2 if length > _PAGE else 0
+                continue
             if at >= 0:
                 return start + at - _TYPE
-            end = start
+            end, length = start, max(4 * length, _PAGE)
         raise ValueError("no code object")
 
-    def _line_at(self, position: _Position) -> PythonLine | None:
-        layout, code = self._layout, position.code
+    def _spans(self, code: int) -> Iterator[_Span]:
+        layout = self._layout
         table_address = self._word(code + layout.line_table)
         table_bytes = min(self._word(table_address + _SIZE), MAX_LINE_TABLE)
         table = self._read(table_address + _BYTES_DATA, table_bytes)
         (line,) = struct.unpack("<i", self._read(code + layout.first_line, 4))
         rows = _rows(table) if layout.bytecode is None else _rows_until_3_10(table)
-        end = 0
+        start = 0
         for length, step in rows:
-            end += length
             line += step
-            if position.offset <= end and 0 < line < 1 << 31:  # the pointer is past its call
-                file = self._string(self._word(code + layout.filename))
-                return PythonLine(file, self._string(self._word(code + layout.name)), line)
-        return None
+            yield _Span(start, start + length, line)
+            start += length
+
+    def _line_at(self, position: _Position, spans: list[_Span]) -> PythonLine:
+        for span in spans:
+            if position.offset <= span.end and 0 < span.line < 1 << 31:  # it is past its call
+                file = self._string(self._word(position.code + self._layout.filename))
+                function = self._string(self._word(position.code + self._layout.name))
+                return PythonLine(file, function, span.line)
+        raise ValueError("no line")
+
+    def _mentions(self, position: _Position, spans: list[_Span], call: str) -> bool:
+        """Whether some bytecode may load a name that holds a word."""
+        names = self._word(position.code + self._layout.names)
+        first = names + self._word(self._word(names + _TYPE) + _BASIC_SIZE)
+        count = min(self._word(names + _SIZE), MAX_NAMES)
+        addresses = memoryview(self._read(first, 8 * count)).cast("Q")
+        arguments = set()
+        for index, address in enumerate(addresses):
+            if call in self._string(address):
+                # An argument is the name's index, which some instructions shift to add a flag.
+                arguments |= {index % 256, 2 * index % 256, (2 * index + 1) % 256}
+        if not arguments:
+            return False
+        pieces = (self._read(position.bytecode + s.start, s.end - s.start) for s in spans)
+        instructions = struct.iter_unpack("BB", b"".join(pieces))
+        return any(operation and argument in arguments for operation, argument in instructions)
 
     def _string(self, address: int) -> str:
         length = self._word(address + _SIZE)
