@@ -10,6 +10,7 @@ import trio
 
 from tracer import sources as our_sources
 from tracer.errors import CommandError, UnavailableError, from_os_error
+from tracer.files import forks
 from tracer.host import procfs
 from tracer.host.users import user_to_become
 from tracer.sources.marks import read_marks
@@ -63,6 +64,9 @@ async def open_trace(
         raise ValueError("a trace needs at least one source")
     our_pid = os.getpid()
     async with contextlib.AsyncExitStack() as stack:
+        # A child that ran on in its copy of this loop would take our tasks' wake-ups.
+        for fd in _event_loop_fds():
+            stack.callback(forks.forget, forks.private(fd))
         target: Target
         if command is None:
             target = _existing_target(pid, all_processes=all_processes)
@@ -81,6 +85,22 @@ def open_for_another_thread(**arguments: Any) -> contextlib.AbstractAsyncContext
     """Call `open_trace` for a caller on another thread, who needs longer to subscribe."""
     _PATIENCE.set(_PATIENCE_FOR_ANOTHER_THREAD)
     return open_trace(**arguments)
+
+
+def _event_loop_fds() -> list[int]:
+    """List the running trio loop's own descriptors: its epoll and two pairs of wake-up sockets.
+
+    trio has no public way to ask. Should its insides change, a forked child merely keeps these few
+    idle descriptors, and a test says so.
+    """
+    try:
+        runner: Any = trio.lowlevel.current_task()._runner
+        owners = [runner.io_manager._epoll]
+        for pair in runner.io_manager._force_wakeup, runner.entry_queue.wakeup:
+            owners += [pair.wakeup_sock, pair.write_sock]
+        return [owner.fileno() for owner in owners]
+    except AttributeError:
+        return []
 
 
 def _existing_target(pid: int | None, *, all_processes: bool) -> Target:

@@ -18,12 +18,14 @@ import contextlib
 import os
 import signal
 import sys
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 
 import trio
 
 from tracer.host import procfs
 from tracer.trace.nursery import Trace
+
+Suspension = Callable[[], contextlib.AbstractContextManager[object]]
 
 FROM_KEYBOARD = (signal.SIGINT, signal.SIGQUIT)
 # Nothing tells a parent that its child has changed its group, so we look, ever less often.
@@ -32,11 +34,15 @@ _LAST_LOOK_SECONDS = 1.0
 
 
 class JobControl:
-    """Stands between the terminal and a trace's command, for as long as that runs."""
+    """Stands between the terminal and a trace's command, for as long as that runs.
 
-    def __init__(self, trace: Trace) -> None:
+    We are stopped only inside `while_suspended()`, so that a view can give the terminal back.
+    """
+
+    def __init__(self, trace: Trace, while_suspended: Suspension) -> None:
         assert trace.header.pid is not None
         self._trace = trace
+        self._while_suspended = while_suspended
         self._pid = trace.header.pid
         self._terminal: int | None = None
         with contextlib.suppress(OSError):
@@ -107,7 +113,8 @@ class JobControl:
 
     def _ask_to_stop(self) -> None:
         if not self._is_running():
-            _stop_ourselves()
+            with self._while_suspended():
+                _stop_ourselves()
             return
         self._was_asked_to_stop = True
         group = self._own_group()
@@ -128,7 +135,8 @@ class JobControl:
             stop = os.waitid(os.P_PID, self._pid, os.WSTOPPED | os.WNOHANG | os.WNOWAIT)
             if stop and (self._was_asked_to_stop or stop.si_status == signal.SIGTSTP):
                 self._take_terminal()
-                _stop_ourselves()
+                with self._while_suspended():
+                    _stop_ourselves()
                 self._resume()
 
     def _resume(self) -> None:

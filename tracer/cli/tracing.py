@@ -12,7 +12,7 @@ from collections.abc import AsyncIterator
 
 import trio
 
-from tracer.cli.job_control import JobControl
+from tracer.cli.job_control import JobControl, Suspension
 from tracer.cli.messages import say
 from tracer.cli.plan import Plan
 from tracer.errors import InputError, TracerError
@@ -58,8 +58,9 @@ async def _allow_many_fds(feed: Feed) -> None:
 class _Run:
     """One plan's trace, and the tasks beside it that answer signals and keep the time."""
 
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: Plan, while_suspended: Suspension) -> None:
         self._plan = plan
+        self._while_suspended = while_suspended
         self.job_control: JobControl | None = None
 
     async def main(self) -> None:
@@ -87,11 +88,11 @@ class _Run:
             pid=plan.pid,
             all_processes=plan.target in ("all", "from"),
             env=_original_environment(),
-            user=getattr(plan, "user", None),
+            user=plan.user,
         ) as trace:
             plan.trace = trace
             if plan.command:
-                self.job_control = JobControl(trace)
+                self.job_control = JobControl(trace, self._while_suspended)
                 helpers.start_soon(self.job_control.run)
             # Start-up's objects never die, and walking them would hold up the readers.
             gc.freeze()
@@ -137,12 +138,15 @@ def _tune_process() -> None:
         mallopt(_M_MMAP_THRESHOLD, _MMAP_BYTES)
 
 
-def run(plan: Plan) -> int:
-    """Run a plan's trace. Return the exit status: the command's if it failed, else 1 if we did."""
+def run(plan: Plan, *, while_suspended: Suspension = contextlib.nullcontext) -> int:
+    """Run a plan's trace. Return the exit status: the command's if it failed, else 1 if we did.
+
+    When Ctrl-Z has stopped the command, we stop too, inside `while_suspended()`.
+    """
     LOGGER.addHandler(_Say())
     LOGGER.propagate = False
     _tune_process()
-    running = _Run(plan)
+    running = _Run(plan, while_suspended)
     try:
         trio.run(running.main)
     except BaseExceptionGroup as group:

@@ -1,20 +1,22 @@
 """What the host's memory management is doing: /proc/vmstat and memory pressure, as increases."""
 
+import itertools
 import re
 
 from tracer.clock import now_ns
 from tracer.host import procfs
 from tracer.records import HostActivity
+from tracer.text import SECOND_NS, decode
 
 # The counters about pages that move or go away, since that is what stops a GPU's queues.
 _COUNTERS = re.compile(
-    rb"\n((?:compact_|pgmigrate_|pgscan_|pgsteal_|pgdemote_|allocstall|pswp|zswp|zone_reclaim"
+    rb"compact_|pgmigrate_|pgscan_|pgsteal_|pgdemote_|allocstall|pswp|zswp|zone_reclaim"
     rb"|thp_(?:migration|collapse|split|swpout|fault)|numa_(?:pte|huge|hint|pages)"
-    rb"|pgpromote_success|pgmajfault|oom_kill|drop_pagecache|balloon_inflate|cow_ksm)\w*) (\d+)"
+    rb"|pgpromote_success|pgmajfault|oom_kill|drop_pagecache|balloon_inflate|cow_ksm"
 )
 _PRESSURE = re.compile(rb"(some|full) .* total=(\d+)")
 # Intervals in which nothing rose are joined into one record, up to this length.
-QUIET_NS = 10 * 10**9
+QUIET_NS = 10 * SECOND_NS
 
 
 class Memory:
@@ -23,48 +25,65 @@ class Memory:
     def __init__(self, proc: str = "/proc") -> None:
         self._proc = proc
         self._reported_ns = self._read_ns = now_ns()
-        self._counters, self._pressure = self._read()
-        self.has_vmstat, self.has_pressure = bool(self._counters), bool(self._pressure)
-
-    def _read(self) -> tuple[dict[bytes, bytes], dict[bytes, bytes]]:
-        vmstat = procfs.read(f"{self._proc}/vmstat") or b""
-        pressure = procfs.read_value(f"{self._proc}/pressure/memory") or b""
-        return dict(_COUNTERS.findall(b"\n" + vmstat)), dict(_PRESSURE.findall(pressure))
+        # The kernel's list never changes, so the pattern is matched against it only once.
+        self._names: list[bytes] = []
+        self._is_wanted: list[bool] = []
+        self._counters = self._read_counters()
+        self._pressure = self._read_pressure()
+        self.has_vmstat = bool(self._counters)
+        self.has_pressure = bool(self._pressure)
 
     def sample(self, *, last: bool = False) -> list[HostActivity]:
+        """Take a reading, and return the records that it completes. The `last` completes all."""
         now = now_ns()
-        counters, pressure = self._read()
+        counters = self._read_counters()
         if not counters:  # out of descriptors, perhaps; the next sample covers this time too
             return []
-        pressure = pressure or self._pressure
-        rose, waited = _rises(self._counters, counters), _rises(self._pressure, pressure)
+        pressure = self._read_pressure() or self._pressure
+        rose = _rises(self._counters, counters)
+        waited_us = _rises(self._pressure, pressure)
         self._counters, self._pressure = counters, pressure
-        previous, self._read_ns = self._read_ns, now
+        previous_ns, self._read_ns = self._read_ns, now
+        was_active = bool(rose or waited_us)
         found = []
-        if (rose or waited) and previous > self._reported_ns:
-            found.append(self._record(previous, {}, {}))
-        if rose or waited or last or now - self._reported_ns >= QUIET_NS:
-            found.append(self._record(now, rose, waited))
+        if was_active and previous_ns > self._reported_ns:  # the quiet time before it
+            found.append(self._record(previous_ns, {}, {}))
+        if was_active or last or now - self._reported_ns >= QUIET_NS:
+            found.append(self._record(now, rose, waited_us))
         return found
+
+    def _read_counters(self) -> dict[bytes, bytes]:
+        words = (procfs.read(f"{self._proc}/vmstat") or b"").split()
+        names, values = words[::2], words[1::2]
+        if names != self._names:
+            self._names = names
+            self._is_wanted = [bool(_COUNTERS.match(name)) for name in names]
+        return dict(itertools.compress(zip(names, values, strict=False), self._is_wanted))
+
+    def _read_pressure(self) -> dict[bytes, bytes]:
+        return dict(_PRESSURE.findall(procfs.read_value(f"{self._proc}/pressure/memory") or b""))
 
     def _record(self, end_ns: int, rose: dict[str, int], waited_us: dict[str, int]) -> HostActivity:
         start_ns, self._reported_ns = self._reported_ns, end_ns
-        some, full = (
-            waited_us.get(name, 0) * 1000 if name.encode() in self._pressure else None
-            for name in ("some", "full")
-        )
         return HostActivity(
             time_ns=end_ns,
             interval_ns=end_ns - start_ns,
             vmstat=rose,
-            pressure_some_ns=some,
-            pressure_full_ns=full,
+            pressure_some_ns=self._pressure_ns("some", waited_us),
+            pressure_full_ns=self._pressure_ns("full", waited_us),
         )
+
+    def _pressure_ns(self, name: str, waited_us: dict[str, int]) -> int | None:
+        if name.encode() not in self._pressure:
+            return None
+        return waited_us.get(name, 0) * 1000
 
 
 def _rises(before: dict[bytes, bytes], after: dict[bytes, bytes]) -> dict[str, int]:
-    return {
-        name.decode(): rise
-        for name, value in after.items()
-        if value != (old := before.get(name, value)) and (rise := int(value) - int(old)) > 0
-    }
+    """Return by how much each counter rose. The values are still text, as few of them change."""
+    rises = {}
+    for name, value in after.items():
+        old = before.get(name, value)
+        if value != old and value.isdigit() and old.isdigit() and int(value) > int(old):
+            rises[decode(name)] = int(value) - int(old)
+    return rises

@@ -34,8 +34,10 @@ WORKER_SEARCH_GAP = 0.1
 # With many processes, counters that stay the same are read less often, not at a higher cost.
 IDLE_SWEEP_SHARE = 0.0005
 MAX_SWEEP_GAP = 20.0
-# Waking the sinks costs more than a reading, so with no events the host's activity waits.
-HOLD_SECONDS = 5.0
+# Waking the sinks costs more than a reading, so readings wait this many seconds to be sent: while
+# events come, and while none do.
+BUSY_HOLD = 0.5
+IDLE_HOLD = 5.0
 # The last events of a process get this long to arrive before its exit does.
 EXIT_DELAY_NS = 100 * MILLISECOND_NS
 # A process whose address space is locked for this long is described without its environment.
@@ -71,7 +73,7 @@ class Sampler:
         self._budget = Budget(share=0.01, burst=0.2)
         self._clock = WallClock()
         self._settings: dict[str, str] | None = None
-        self._settings_due = self._sweep_due = self._held_due = -math.inf
+        self._settings_due = self._sweep_due = self._held_due = self._sent_at = -math.inf
         self._held: list[Record] = []
         self._seen: set[int] = set()
         self._expected: set[int] = set()  # numbers that can wait for the next reading
@@ -172,7 +174,8 @@ class Sampler:
         checks_workers = self.workers is not Workers.NOT_IN_QUESTION
         if self.table.discover(search_container=checks_workers) or seen:
             self._pace.hurry()
-            self._sweep_due = self._held_due = now
+            self._sweep_due = now
+            self._held_due = min(self._held_due, self._sent_at + BUSY_HOLD)
         self._serve_requests()
         news = self._resolve(seen)
         self._record_exits(last=False)  # before anything is said of a pid's next holder
@@ -191,7 +194,8 @@ class Sampler:
         if news or last or (self._held and now >= self._held_due):
             self._sender.send([*self._held, *news])
             self._held = []
-            self._held_due = now + HOLD_SECONDS if self._is_thrifty else now
+            self._sent_at = now
+            self._held_due = now + IDLE_HOLD if self._is_thrifty else now
         self._budget.spend(now, time.thread_time() - cpu)
 
     def _resolve(self, seen: set[int]) -> list[Record]:

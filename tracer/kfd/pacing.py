@@ -3,43 +3,64 @@
 Waking up costs far more than decoding a line, so under a steady flow the reader sleeps while the
 queues fill part of the way. The driver drops what does not fit, so the rules lean towards reading:
 
-- After silence there is no pause. One begins only when a whole window has shown a steady flow.
+- After silence there is no pause. One begins only when events have kept coming for a while.
 - The pause is the time in which the fastest queue fills to its target, at the highest rate seen
-  lately. That memory fades over seconds, so a job that storms at every step is never paused long.
-- One read that finds a queue nearly full shows a burst, and ends all pauses for a while.
+  lately. Rates are measured over a few milliseconds, so a job that faults in bursts is paced for
+  its bursts and not for its average.
+- A read that finds a queue nearly full ends all pauses for a while. Each time that a pause was to
+  blame, that while is four times as long.
 
-What remains is a storm that starts in the middle of a pause, which loses up to `LONGEST_PAUSE` of
-its events, once. As always, that loss is marked in the trace.
+What remains is a storm that starts in the middle of a pause. It can lose up to `LONGEST_PAUSE` of
+its events, and as always that loss is marked in the trace.
 """
 
+import ctypes
+import os
+import struct
+import time
 from collections import defaultdict
 from typing import NamedTuple
 
+from tracer.files import forks
 from tracer.kfd.stream import LARGE_QUEUE, SMALL_QUEUE, Capacity
+from tracer.text import SECOND_NS
 
-# All in seconds. An event loop sleeps in whole milliseconds.
-TICK = 0.001
-LONGEST_PAUSE = 0.02
-WINDOW = 0.04
+# All in seconds.
+SHORTEST_PAUSE = 0.0005
+CHEAP_PAUSE = 0.003  # waking up more often than this costs more than all else
+LONGEST_PAUSE = 0.045
+RATE_WINDOW = 0.004
+STEADY_AFTER = 0.1  # of events with no gap as long as this
 PEAK_HALF_LIFE = 5.0
-NO_PAUSE_AFTER_BURST = 5.0
+FIRST_HOLD_OFF = 0.25
+LONGEST_HOLD_OFF = 600.0
+# Setting the timer takes a system call, so a pause grows only in steps of this ratio.
+_GROWTH_STEP = 1.05
+# By this ratio a read of a steady flow may be longer than its rate predicts.
+_CHANCE = 1.25
 
 
 class _Fill(NamedTuple):
-    """Shares of a queue: what a pause aims at, and what counts as a burst."""
+    """Shares of a queue. A pause aims at `usual`, and goes up to `most` to last `CHEAP_PAUSE`."""
 
-    target: float
-    burst: float
+    usual: float
+    most: float
+    nearly_full: float
 
 
-# The small queue holds only five page faults, so chance alone varies its level much more.
-_FILLS = {SMALL_QUEUE: _Fill(target=0.2, burst=0.5), LARGE_QUEUE: _Fill(target=0.42, burst=0.8)}
+# What a pause leaves free is all that we have if the machine wakes us late. The small queue holds
+# only five page faults, so chance alone varies its level much more.
+_FILLS = {
+    SMALL_QUEUE: _Fill(usual=0.25, most=0.25, nearly_full=0.6),
+    LARGE_QUEUE: _Fill(usual=0.35, most=0.62, nearly_full=0.85),
+}
 
 
 class ReadPacer:
-    """Turns the sizes of reads into `pause`, the seconds to sleep before the next round of them.
+    """Turns the sizes of reads into `pause`, the seconds from one round of them to the next.
 
-    `limit` is the longest pause that the sinks allow.
+    A `pause` of 0 means reading as soon as there is anything. `limit` is the longest that the
+    sinks allow.
     """
 
     def __init__(self, capacity: Capacity) -> None:
@@ -48,6 +69,7 @@ class ReadPacer:
         self._capacity = capacity
         self._peak_rate = 0.0  # bytes a second into one queue
         self._no_pause_until = 0.0
+        self._hold_off = FIRST_HOLD_OFF
         self._previous_round = 0.0
         self._longest_read = 0  # in this round
         self._window_start = 0.0
@@ -65,34 +87,77 @@ class ReadPacer:
         if not self._longest_read:
             self.pause = 0.0  # the flow has stopped
             return
-        if self._is_burst(now):
-            self.pause = 0.0
-            self._no_pause_until = now + NO_PAUSE_AFTER_BURST
+        size_bytes = self._capacity.size_bytes
+        gap = now - self._previous_round
+        if gap > STEADY_AFTER and not self.pause:
+            self._no_pause_until = max(self._no_pause_until, now + STEADY_AFTER)
+        if self._longest_read > size_bytes * _FILLS[size_bytes].nearly_full:
+            self._note_nearly_full(now, gap)
         self._previous_round = now
         self._longest_read = 0
         self._window_rounds += 1
-        if now - self._window_start >= WINDOW:
+        if now - self._window_start >= RATE_WINDOW:
             self._end_window(now)
 
-    def _is_burst(self, now: float) -> bool:
-        size_bytes = self._capacity.size_bytes
-        if self._longest_read < size_bytes * _FILLS[size_bytes].burst:
-            return False
-        # If the machine woke us late, a steady flow is enough to explain a full queue.
-        expected_bytes = self._peak_rate * (now - self._previous_round)
-        return not self.pause or expected_bytes < size_bytes * _FILLS[size_bytes].burst * 0.75
+    def _note_nearly_full(self, now: float, gap: float) -> None:
+        if self.pause:
+            if self._longest_read < self._peak_rate * gap * _CHANCE:
+                return  # the flow is as we thought, and the machine woke us late
+            self._hold_off = min(4 * self._hold_off, LONGEST_HOLD_OFF)
+            self._no_pause_until = now + self._hold_off
+            self.pause = 0.0
+        self._no_pause_until = max(self._no_pause_until, now + FIRST_HOLD_OFF)
 
     def _end_window(self, now: float) -> None:
         elapsed = now - self._window_start
-        rate = max(self._window_bytes.values()) / elapsed
+        # With no pause, a longer window is a short flow and then silence, which must not dilute it.
+        flow_seconds = elapsed
+        if not self.pause and elapsed > 2 * RATE_WINDOW:
+            flow_seconds = RATE_WINDOW
+        rate = max(self._window_bytes.values()) / flow_seconds
         self._peak_rate = max(rate, self._peak_rate * 0.5 ** (elapsed / PEAK_HALF_LIFE))
-        size_bytes = self._capacity.size_bytes
-        seconds_to_target = size_bytes * _FILLS[size_bytes].target / self._peak_rate
-        pause = int(min(seconds_to_target, self.limit, LONGEST_PAUSE) / TICK) * TICK
-        # Where events come further apart than the pause, sleeping only adds a wake-up to each.
-        saves_wakeups = self.pause > 0 or elapsed / self._window_rounds < pause + TICK
-        if saves_wakeups and now >= self._no_pause_until:
+        fill = _FILLS[self._capacity.size_bytes]
+        seconds_to_fill = self._capacity.size_bytes / self._peak_rate
+        pause = max(fill.usual * seconds_to_fill, min(fill.most * seconds_to_fill, CHEAP_PAUSE))
+        pause = min(pause, self.limit, LONGEST_PAUSE)
+        if pause < SHORTEST_PAUSE or now < self._no_pause_until:
+            self.pause = 0.0
+        elif self.pause:
+            if not self.pause <= pause < self.pause * _GROWTH_STEP:
+                self.pause = pause
+        elif elapsed / self._window_rounds < pause:
+            # Where events come further apart than the pause, it would only add wake-ups.
             self.pause = pause
         self._window_start = now
         self._window_rounds = 0
         self._window_bytes.clear()
+
+
+class Ticker:
+    """A descriptor that becomes readable at a steady pace. Making one can raise OSError.
+
+    Waiting for it costs an event loop half of what its own sleep does, and is not rounded up to a
+    millisecond.
+    """
+
+    def __init__(self) -> None:
+        self._libc = ctypes.CDLL(None, use_errno=True)
+        fd = self._libc.timerfd_create(time.CLOCK_MONOTONIC, os.O_NONBLOCK | os.O_CLOEXEC)
+        if fd < 0:
+            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+        self.fd: int = forks.private(fd)
+        self._period = 0.0
+
+    def set_period(self, seconds: float) -> None:
+        """Tick every so many seconds from now on, or with 0 never."""
+        if seconds != self._period:
+            self._period = seconds
+            timespec = struct.pack("ll", *divmod(int(seconds * SECOND_NS), SECOND_NS))
+            self._libc.timerfd_settime(self.fd, 0, timespec + timespec, None)
+
+    def clear(self) -> None:
+        """Take the ticks so far. Call it only when the descriptor is readable."""
+        os.read(self.fd, 8)
+
+    def close(self) -> None:
+        forks.close(self.fd)

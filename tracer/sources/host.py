@@ -9,6 +9,7 @@ import contextlib
 import math
 import os
 import threading
+import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
 import attrs
@@ -63,16 +64,23 @@ class _Thread:
     async def wait(self) -> bool:
         """Wait for it to end. Return True if it was given up because it is blocked."""
         assert self.thread.native_id is not None
-        with trio.move_on_after(LAST_READINGS_SECONDS):
-            while not self.done.is_set():
-                before = procfs.sleeping_since(self.thread.native_id)
-                with trio.move_on_after(BLOCKED_SECONDS):
-                    await self.done.wait()
-                    break
-                if before is not None and before == procfs.sleeping_since(self.thread.native_id):
-                    return True
-            self.thread.join()
+        deadline = time.monotonic() + LAST_READINGS_SECONDS
+        while time.monotonic() < deadline:
+            before = procfs.sleeping_since(self.thread.native_id)
+            if await self._ends_within(BLOCKED_SECONDS):
+                self.thread.join()
+                break
+            if before is not None and before == procfs.sleeping_since(self.thread.native_id):
+                return True
         return False
+
+    async def _ends_within(self, seconds: float) -> bool:
+        # By the real clock, since a test's virtual one does not hurry a thread.
+        deadline = time.monotonic() + seconds
+        while not self.done.is_set() and time.monotonic() < deadline:
+            with trio.move_on_after(deadline - min(time.monotonic(), deadline)):
+                await self.done.wait()
+        return self.done.is_set()
 
 
 class _Run:

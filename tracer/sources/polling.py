@@ -25,7 +25,7 @@ import trio
 from tracer.files import forks
 from tracer.kfd import device
 from tracer.kfd.decoder import Decoder
-from tracer.kfd.pacing import ReadPacer
+from tracer.kfd.pacing import ReadPacer, Ticker
 from tracer.kfd.pump import END_OF_INPUT, Pump
 from tracer.kfd.scope import Scope
 from tracer.kfd.stream import READ_SIZE, Capacity, Echoes, Stream
@@ -44,6 +44,8 @@ STORM_RECORDS = 80
 STORM_REST_SECONDS = 0.05
 # A batch goes out at this size, however soon that is.
 MAX_GATHERED_RECORDS = 32768
+# Sending a large batch can take this long, so with a shorter pause we read between its steps.
+SEND_SECONDS = 0.005
 # While a burst lasts, the reader keeps the event loop for up to this long at a time.
 BURST_SECONDS = 0.0005
 
@@ -114,10 +116,12 @@ class Poller:
         self._pacer = ReadPacer(self._capacity)
         self._busy = stack.enter_context(contextlib.closing(_QueueSet()))
         self._rare = stack.enter_context(contextlib.closing(_QueueSet()))
+        self._ticker = stack.enter_context(contextlib.closing(Ticker()))
         self._pumps: dict[Pump, list[Queue]] = {}
         self._received = {kind.kind: 0 for lane in lanes for kind in lane.kinds}
         self._has_news = trio.Event()
-        self._rest = trio.CancelScope()  # cancelled to send early
+        self._sent_at = self._rest_until = 0.0
+        self._resting = trio.CancelScope()  # cancelled when a rare event cuts the rest short
         self._is_sending = False
         self._is_closed = False
         self._has_warned = False
@@ -210,9 +214,10 @@ class Poller:
     async def _poll_busy(self) -> None:
         pacer = self._pacer
         while True:
+            self._ticker.set_period(pacer.pause)
             if pacer.pause:
-                # A little less, because the event loop rounds up to a whole millisecond.
-                await trio.sleep(pacer.pause - 0.0001)
+                await trio.lowlevel.wait_readable(self._ticker.fd)
+                self._ticker.clear()
                 self._read_ready(self._busy)
             else:
                 await trio.lowlevel.wait_readable(self._busy.epoll)
@@ -220,19 +225,25 @@ class Poller:
                 deadline = time.monotonic() + BURST_SECONDS
                 while self._read_ready(self._busy) and time.monotonic() < deadline:
                     pass
-            pacer.end_round(time.monotonic())
+            now = time.monotonic()
+            pacer.end_round(now)
             count = self._decoder.count()
-            if count:
-                self._has_news.set()
             if count >= MAX_GATHERED_RECORDS:
-                self._rest.cancel()
+                self._send_and_rest()
+            elif not pacer.pause:
+                if count:
+                    self._has_news.set()
+            elif now + pacer.pause > self._rest_until + 2 * GATHER_SECONDS:
+                # We are awake anyway, which saves the sending task's wake-ups.
+                self._send_and_rest()
 
     async def _poll_rare(self) -> None:
         while True:
             await trio.lowlevel.wait_readable(self._rare.epoll)
             self._read_everything()
+            self._rest_until = min(self._rest_until, self._sent_at + REST_SECONDS)
             self._has_news.set()
-            self._rest.cancel()
+            self._resting.cancel()
 
     async def _poll_pump(self, pump: Pump) -> None:
         while True:
@@ -250,24 +261,24 @@ class Poller:
     async def _send_when_due(self) -> None:
         while True:
             await self._has_news.wait()
-            await trio.sleep(GATHER_SECONDS)
-            is_storm = self._decoder.count() > STORM_RECORDS
+            with trio.CancelScope() as self._resting:
+                await trio.sleep(max(self._rest_until - time.monotonic(), GATHER_SECONDS))
+            if self._resting.cancelled_caught:
+                await trio.sleep(max(self._rest_until - time.monotonic(), GATHER_SECONDS))
             self._has_news = trio.Event()
-            self._rest = trio.CancelScope()
-            self._send(read_meanwhile=is_storm)
-            # An event waits for the reader's pause and then for this rest.
-            max_delay = self._feed.max_delay()
-            if is_storm:
-                max_delay = max(max_delay, STORM_REST_SECONDS)
-            self._pacer.limit = max_delay / 2
-            rest = max_delay - GATHER_SECONDS - self._pacer.pause
+            self._send_and_rest()
             if self._decoder.count():
                 self._has_news.set()
-            sent_at = trio.current_time()
-            with self._rest:
-                await trio.sleep_until(sent_at + rest)
-            if self._rest.cancel_called:
-                await trio.sleep_until(sent_at + min(rest, REST_SECONDS))
+
+    def _send_and_rest(self) -> None:
+        is_storm = self._decoder.count() > STORM_RECORDS
+        self._sent_at = time.monotonic()
+        self._send(read_meanwhile=is_storm and self._pacer.pause < SEND_SECONDS)
+        max_delay = self._feed.max_delay()
+        if is_storm:
+            max_delay = max(max_delay, STORM_REST_SECONDS)
+        self._pacer.limit = max_delay / 2
+        self._rest_until = self._sent_at + max_delay - GATHER_SECONDS
 
     def _read_ready(self, queues: _QueueSet) -> bool:
         """Read each queue that holds anything, once. Return whether there was one."""

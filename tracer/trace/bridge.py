@@ -16,7 +16,6 @@ from typing import Any, Generic, TypeVar
 
 import trio
 
-from tracer.files import forks
 from tracer.records import Notice, Record
 from tracer.records.batch import Batch
 from tracer.records.header import NO_HEADER, Header
@@ -33,22 +32,6 @@ def _promise() -> Future[Any]:
     future: Future[Any] = Future()
     future.set_running_or_notify_cancel()  # so that no waiter can cancel it
     return future
-
-
-def _event_loop_fds() -> list[int]:
-    """List the running trio loop's own descriptors: its epoll and two pairs of wake-up sockets.
-
-    trio has no public way to ask. Should its insides change, a forked child merely keeps these few
-    idle descriptors, and a test says so.
-    """
-    try:
-        runner: Any = trio.lowlevel.current_task()._runner
-        owners = [runner.io_manager._epoll]
-        for pair in runner.io_manager._force_wakeup, runner.entry_queue.wakeup:
-            owners += [pair.wakeup_sock, pair.write_sock]
-        return [owner.fileno() for owner in owners]
-    except AttributeError:
-        return []
 
 
 class Bridge:
@@ -128,9 +111,7 @@ class Bridge:
             self._token = trio.lowlevel.current_trio_token()
         for function in self._early_calls:
             function()
-        with self._scope, contextlib.ExitStack() as stack:
-            for fd in _event_loop_fds():
-                stack.callback(forks.forget, forks.private(fd))
+        with self._scope:
             async with trio.open_nursery() as nursery, self._opener() as self.trace:
                 self._nursery = nursery
                 self.started.set_result(None)

@@ -10,7 +10,7 @@ from typing import Any
 import attrs
 
 from tracer.clock import now_ns
-from tracer.records import Notice, Record
+from tracer.records import Notice, ProcessExit, Record
 from tracer.records.batch import Batch
 from tracer.records.header import NO_HEADER, End, Gpu, Header
 from tracer.records.schema import is_plain
@@ -68,6 +68,7 @@ class Feed:
         self._hub = hub
         self._header = _local_header(target)
         self._is_local = False
+        self._end_ns: int | None = None
         self._notices: list[Notice] = []
 
     @property
@@ -85,6 +86,8 @@ class Feed:
         batch = self._batch(records)
         if batch is None:
             return
+        if self._end_ns is not None:
+            self._end_ns = now_ns()
         if self._hub.opened.is_set():  # until then the header may change
             batch = self._stamp(batch)
         self._hub.send_nowait(batch)
@@ -95,6 +98,8 @@ class Feed:
         batch = self._batch(records)
         if batch is not None:
             await self._hub.send(self._stamp(batch))
+            if self._end_ns is not None:
+                self._end_ns = now_ns()
 
     async def wait_running(self) -> None:
         """Wait until every source and sink has started, and the command too."""
@@ -158,6 +163,18 @@ class Feed:
         if not self._hub.opened.is_set():
             self._hub.open(self._header if self._is_local else None, self._stamp)
 
-    def _end(self) -> None:
-        if self._is_local:
-            self._hub.send_nowait(Batch(header=self._header, end=End(time_ns=now_ns())))
+    def _stop_clock(self) -> None:
+        """From now on only a source's last records move the trace's end.
+
+        A source may take seconds to clean up, and that time was not traced.
+        """
+        self._end_ns = now_ns()
+
+    def _end(self, exit_: ProcessExit | None) -> None:
+        if not self._is_local:
+            return
+        assert self._end_ns is not None
+        if exit_ is not None:
+            self._hub.send_nowait(Batch([exit_], header=self._header))
+            self._end_ns = max(self._end_ns, exit_.time_ns or 0)
+        self._hub.send_nowait(Batch(header=self._header, end=End(time_ns=self._end_ns)))

@@ -288,7 +288,7 @@ class Trace:
         self._end_if_idle()
 
     def _end_if_idle(self) -> None:
-        if not self._is_running:
+        if not self._is_running or self._ending.is_set():
             return
         if self._sinks and not self._hub.channels and self._hub.opened.is_set():
             self.stop()
@@ -305,6 +305,7 @@ class Trace:
     async def _stop_in_order(self) -> None:
         with trio.CancelScope(shield=True):
             await self._ending.wait()
+            self._feed._stop_clock()
             sources = [*self._companions, *self._sources]
             for task in sources:
                 task.scope.cancel()
@@ -314,9 +315,7 @@ class Trace:
             self._start_sink_deadline()
             if self._is_running:
                 await self._hub.opened.wait()
-                if self._exit and self._feed._is_local:
-                    self._feed.send_nowait([self._exit])
-                self._feed._end()
+                self._feed._end(self._exit)
             self._hub.close()
             await self._finish_sinks()
             self._ended.set()

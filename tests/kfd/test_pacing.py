@@ -1,0 +1,91 @@
+"""The pacing of reads, against a model of one of the driver's queues in virtual time."""
+
+import itertools
+import math
+import select
+from typing import NamedTuple
+
+import pytest
+
+from tracer.kfd.pacing import LONGEST_PAUSE, ReadPacer, Ticker
+from tracer.kfd.stream import Capacity
+
+LINE_BYTES = 60
+VERSIONS = {1024: (1, 17), 8192: (1, 23)}
+
+
+class Outcome(NamedTuple):
+    wakeups: int
+    lost: int
+    longest_pause: float
+
+
+def flow(rate, start, seconds):
+    """The times of lines that come at a steady rate."""
+    return [start + n / rate for n in range(int(rate * seconds))]
+
+
+def read(times, queue_bytes=8192, limit=LONGEST_PAUSE):
+    """A reader that wakes at once, or else when its pause is over."""
+    pacer = ReadPacer(Capacity(VERSIONS[queue_bytes]))
+    pacer.limit = limit
+    times = [*sorted(times), math.inf]
+    now = longest = 0.0
+    taken = wakeups = lost = 0
+    while times[taken] < math.inf:
+        now = now + pacer.pause if pacer.pause else times[taken]
+        waiting = next(n for n in itertools.count() if times[taken + n] > now)
+        taken += waiting
+        kept = min(waiting, queue_bytes // LINE_BYTES)
+        lost += waiting - kept
+        wakeups += 1
+        if kept:
+            pacer.count_read(3, kept * LINE_BYTES)
+        pacer.end_round(now)
+        longest = max(longest, pacer.pause)
+    return Outcome(wakeups, lost, longest)
+
+
+@pytest.mark.parametrize(
+    ("queue_bytes", "rate", "most_wakeups"),
+    [(8192, 500, 120), (8192, 5_000, 900), (8192, 20_000, 2_800), (1024, 500, 350)],
+)
+def test_a_steady_flow_is_read_in_bulk_and_whole(queue_bytes, rate, most_wakeups):
+    outcome = read(flow(rate, 100, 2), queue_bytes)
+    assert outcome.lost == 0
+    assert outcome.wakeups <= most_wakeups < 2 * rate / 2.5
+
+
+def test_a_flow_that_fills_the_queue_at_once_is_never_paused():
+    assert read(flow(40_000, 100, 0.5), 1024) == (20_000, 0, 0)
+
+
+def test_events_after_silence_or_far_apart_are_read_at_once():
+    assert read(flow(10, 100, 20)) == (200, 0, 0)
+    assert read(flow(30_000, 100, 0.05) + flow(30_000, 101, 0.05)).longest_pause == 0
+
+
+def test_the_pause_is_what_the_sinks_allow():
+    assert read(flow(1_000, 100, 1), limit=0.005).longest_pause == 0.005
+
+
+def test_a_job_that_faults_in_bursts_is_paced_for_its_bursts():
+    bursts = [time for step in range(100) for time in flow(40_000, 100 + step * 0.03, 0.005)]
+    assert read(bursts).lost == 0
+
+
+def test_a_storm_in_a_pause_costs_one_pause_and_is_remembered():
+    trickle = flow(200, 100, 60)
+    storms = [time for second in range(101, 160, 2) for time in flow(30_000, second, 0.1)]
+    assert 0 < read(trickle + storms).lost <= 30_000 * LONGEST_PAUSE
+
+
+def test_the_ticker_ticks_until_it_is_stopped():
+    ticker = Ticker()
+    ticker.set_period(0.001)
+    for _ in range(3):
+        assert select.select([ticker.fd], [], [], 60)[0]
+        ticker.clear()
+    ticker.set_period(0)
+    assert not select.select([ticker.fd], [], [], 0.01)[0]
+    ticker.close()
