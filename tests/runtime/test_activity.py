@@ -6,10 +6,11 @@ from itertools import pairwise
 
 import pytest
 
-from support.runtime import GPU, VERSIONS, Rig, hsa_job, program, python_job
-from tracer.records import ApiCall, CodeObjectLoad, CodeObjectUnload, Copy, Kernel, Lost
+from support.runtime import GPU, HIP_VERSIONS, VERSIONS, Rig, hsa_job, program, python_job
+from tracer.records import ApiCall, CodeObjectLoad, CodeObjectUnload, Copy, Kernel, Lost, Notice
 
 every_version = pytest.mark.parametrize("version", VERSIONS)
+every_hip = pytest.mark.parametrize("version", HIP_VERSIONS)
 
 
 def directions(copies):
@@ -88,10 +89,11 @@ def test_100000_dispatches_with_none_lost(tmp_path, version):
     assert sorted(kernel.dispatch_id for kernel in kernels) == list(range(1, 100001))
 
 
-def test_100000_hip_launches_each_have_their_call(tmp_path):
+@every_hip
+def test_100000_hip_launches_each_have_their_call(tmp_path, version):
     # The GPU is slower than the threads, so the runtime sets packets aside for another thread.
-    rig = Rig(tmp_path, ROCM_RIG_KERNEL_US=1)
-    rig.record([program("hip_job"), 2, 50000])
+    rig = Rig(tmp_path, version, ROCM_RIG_KERNEL_US=1)
+    rig.record([program("hip_job", version=version), 2, 50000])
     kernels = rig.check_kernels()
     assert len(kernels) == 100000
     assert {call.name for call in rig.calls_behind(kernels)} == {"hipModuleLaunchKernel"}
@@ -121,6 +123,22 @@ def test_hip_from_c(tmp_path):
     assert rig.notices() == []
 
 
+@pytest.mark.parametrize("version", HIP_VERSIONS[1:])
+def test_newer_hip(tmp_path, version):
+    rig = Rig(tmp_path, version)
+    done = rig.record(["hip_sample", 2])
+    assert "time stamps may be invalid" not in done.stderr
+    kernels, copies = rig.check_kernels(), rig.read(Copy)
+    launched = Counter(call.name for call in rig.calls_behind(kernels))
+    assert launched["hipLaunchKernel"] == 20
+    assert {call.name for call in rig.calls_behind(copies)} == {"hipMemcpy"}
+    check_copy_times(rig)
+    assert rig.notices() == []
+    if not any("to be measured" in notice.text for notice in rig.read(Notice)):
+        calls = sorted(rig.read(ApiCall), key=lambda call: call.time_ns)
+        assert [call.name for call in calls].count("hipMalloc") == 2
+
+
 @pytest.mark.parametrize("first", [[], ["libhsa-runtime64.so.1"]], ids=["hip", "hsa-then-hip"])
 def test_hip_from_python(tmp_path, first):
     rig = Rig(tmp_path, ROCM_RIG_KERNEL_US=2000)
@@ -145,7 +163,8 @@ def test_unusual_copies(tmp_path):
     assert rig.read(Lost) == []
 
 
-@every_version
+# On the rig the later ones cannot, traced or not.
+@pytest.mark.parametrize("version", VERSIONS[:4])
 def test_the_runtime_can_stop_and_start_again(tmp_path, version):
     rig = Rig(tmp_path, version)
     rig.record(hsa_job("kernels:3", "stop", "start", "kernels:5", "copies:2", "stop"))

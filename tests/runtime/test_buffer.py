@@ -14,7 +14,7 @@ from support import need_program
 from support.runtime import PROGRAMS, need_shim
 from support.shim_buffer import BEGUN, LOG_HEAD_AT, JobsSide, entry, message, sealed_memory
 from tracer.records import ApiCall, CodeObjectUnload, Kernel, KernelSymbol, Lost
-from tracer.runtime import buffer, decoder
+from tracer.runtime import buffer, decoder, messages
 
 
 @pytest.fixture
@@ -108,7 +108,7 @@ def test_notices_are_few_and_short(job):
 
 
 def test_names_of_unloaded_code_make_room_for_new_ones(job, monkeypatch):
-    monkeypatch.setattr(decoder, "MAX_NAME_BYTES", 1000)
+    monkeypatch.setattr(messages, "MAX_NAME_BYTES", 1000)
 
     def names_after(log, *numbers):
         job.log(log)

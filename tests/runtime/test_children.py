@@ -1,16 +1,19 @@
 """The driver's events of every rank, without root, and none of them twice."""
 
+import json
 import os
+import subprocess
 import sys
 from collections import Counter
 
 import pytest
 
-from support import need_root
+from support import cli, need_root
 from support.runtime import (
     VERSIONS,
     Rig,
     hsa_job,
+    python_job,
     resume,
     unprivileged,
     wait_for_line,
@@ -66,9 +69,9 @@ def test_root_gets_nothing_twice(tmp_path, option):
 
 
 def test_without_it_the_workers_are_missed(tmp_path):
-    run(rig := disturbed(tmp_path), None, unprivileged())
+    run(rig := disturbed(tmp_path), "--no-children", unprivileged())
     assert len(rig.read(Stall)) == 2
-    assert any("--children" in notice.text for notice in rig.read(Notice))
+    assert any("--no-children" in notice.text for notice in rig.read(Notice))
 
 
 def test_children_leaves_nothing_in_the_job(tmp_path):
@@ -100,14 +103,14 @@ def test_a_worker_whose_parent_has_exited_is_still_the_jobs(tmp_path):
 # A tracer that, once it has a worker's descriptors, looks for no more until the end.
 INATTENTIVE = """
 import sys, tracer.cli, tracer.sources.shim_processes as ranks
-welcome = ranks.Ranks._welcome
+welcome = ranks.ShimProcesses._welcome
 def welcome_and_doze(self, nursery):
     more = welcome(self, nursery)
     if self.arrivals:
         ranks.DRAIN_SECONDS = 600
         print("dozing", file=sys.stderr, flush=True)
     return more
-ranks.Ranks._welcome = welcome_and_doze
+ranks.ShimProcesses._welcome = welcome_and_doze
 del sys.argv[0]
 tracer.cli.main()
 """
@@ -122,3 +125,39 @@ def test_descriptors_from_after_an_exec_that_are_seen_only_after_the_exit(tmp_pa
         assert tracer.communicate("\n")[0].endswith("done\ndone\n")
     assert len(rig.read(Stall)) == len(rig.log("eviction")) == 5
     assert len(rig.read(Kernel)) == 10
+
+
+FORKING_LAUNCHER = """
+import os, runpy, sys
+for rank in "01":
+    if not os.fork():
+        os.environ["RANK"] = rank
+        with open("/proc/self/comm", "w") as name:
+            name.write(f"worker{rank}")
+        runpy.run_path(sys.argv[1], run_name="__main__")
+        os._exit(0)
+os.wait(), os.wait()
+"""
+
+
+@pytest.mark.parametrize("options", [[], ["--runtime"]], ids=["default", "runtime"])
+def test_workers_have_the_names_and_ranks_that_they_took_after_a_fork(tmp_path, options):
+    rig = disturbed(tmp_path)
+    command = [sys.executable, "-c", FORKING_LAUNCHER, python_job("hsa_job")[1]]
+    with rig.running(command, options, before=unprivileged()) as process:
+        assert process.wait() == 0
+    report = json.loads(cli("report", "--json", rig.recording).stdout)
+    stalled = [(p["name"], p["rank"]) for p in report["processes"] if p["stalls"]]
+    assert sorted(stalled) == [("worker0", 0), ("worker1", 1)]
+    assert report["hosts"][0]["versions"]["runtime"] == "HSA 1.14.0"
+
+
+def test_a_worker_that_outlives_a_default_trace_hears_nothing_of_it(tmp_path):
+    rig = Rig(tmp_path)
+    with rig.running(["env", "-0"], [], before=unprivileged()) as process:
+        environment = dict(item.split("=", 1) for item in process.stdout.read().split("\0") if item)
+        process.wait()
+    assert "HSA_TOOLS_LIB" in environment
+    assert "ROCPROFILER_QUEUE_INTERPOSITION" not in environment
+    done = subprocess.run(["hsa_sample"], env=environment, capture_output=True, text=True)
+    assert (done.returncode, done.stderr) == (0, "")

@@ -2,7 +2,6 @@
 
 import json
 import os
-import shutil
 import signal
 import subprocess
 from pathlib import Path
@@ -137,15 +136,6 @@ def test_a_tool_that_was_already_there_keeps_working(tmp_path, order):
     assert len(rig.check_kernels()) == 10
 
 
-def test_the_callback_is_left_to_roctracer(tmp_path):
-    rig = Rig(tmp_path)
-    roctracer = shutil.copy(other_tool(), tmp_path / "libroctracer64.so.4")  # only its name counts
-    rig.record(python_job("hip_job", roctracer, "libamdhip64.so.6"))
-    assert {kernel.correlation_id for kernel in rig.check_kernels()} == {None}
-    assert rig.read(ApiCall) == []
-    assert ["left to roctracer" in text for text in rig.notices()] == [True]
-
-
 def other_hip(rig):
     """The real library under the name of a version whose layout we cannot know."""
     real = Path(rig.env["ROCM_RIG_PREFIX"], "lib/libamdhip64.so.6").read_bytes()
@@ -221,3 +211,17 @@ def test_only_the_job_can_connect(tmp_path):
     kernels = rig.read(Kernel)
     assert (len(kernels), len({kernel.pid for kernel in kernels})) == (20, 1)
     assert rig.notices() == ["refused a process that is not part of the job"]
+
+
+@pytest.mark.parametrize(
+    ("script", "status", "is_said"),
+    [
+        ('exec "$0" crash', 134, True),
+        ('"$0" crash || exit 1', 1, True),  # as torchrun reports a worker's crash
+        ('"$0"; exit 1', 1, False),
+        ('"$0"; kill -TERM $$', 143, False),
+    ],
+)
+def test_a_job_that_dies_is_told_that_we_were_in_it(tmp_path, script, status, is_said):
+    done = Rig(tmp_path).record(["sh", "-c", f"ulimit -c 0; {script}", *hsa_job()], status=status)
+    assert ("again without --runtime" in done.stderr) == is_said

@@ -139,7 +139,9 @@ def test_without_the_shim_there_is_one_clear_line(tmp_path):
     (tmp_path / "tracer/runtime" / buffer.SHIM.name).unlink(missing_ok=True)
     for option in "--runtime", "--children":
         done = cli("record", option, "--", "echo", "started", env=env, cwd=tmp_path, status=1)
-        assert (done.stdout, done.stderr) == ("", f"kfd-tracer: {buffer.NOT_BUILT}\n")
+        (line,) = done.stderr.splitlines()
+        assert line.endswith("was not built: install a C compiler, then reinstall kfd-tracer")
+        assert done.stdout == ""
     assert not (tmp_path / "trace.msgpack").exists()
 
 

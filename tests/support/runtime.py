@@ -13,7 +13,10 @@ from support import KFD_TRACER, TESTS, cli, json_lines, need, need_program, need
 from tracer import records
 from tracer.runtime import buffer
 
-VERSIONS = ["5.2.3", "6.0.2", "6.1.0", "6.3.3"]
+# Debian's two suites have whichever ROCm they have, so tests must not depend on its number.
+NEWEST = "experimental"
+HIP_VERSIONS = ["6.3.3", "sid", NEWEST]
+VERSIONS = ["5.2.3", "6.0.2", "6.1.0", *HIP_VERSIONS]
 GPU = 4660
 PROGRAMS = TESTS / "runtime" / "programs"
 NAMES = {
@@ -27,9 +30,10 @@ def need_shim():
 
 
 @functools.cache
-def rig_variables(version="6.3.3", counters=False):
+def rig_variables(version="6.3.3", counters=False, options=()):
     script = need_rig("rocm-rig") / "rocm-rig"
-    command = [sys.executable, script, "--rocm", version, "--env", *["--counters"] * counters]
+    command = [sys.executable, script, "--rocm", version, "--env", *options]
+    command += ["--counters"] * counters
     lines = subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
     return dict(line.split("=", 1) for line in lines.splitlines())
 
@@ -40,12 +44,13 @@ def _build_folder():
 
 
 @functools.cache
-def program(name, *flags):
-    """One of tests/runtime/programs, compiled against the rig's ROCm."""
+def program(name, *flags, version="6.3.3", called=None):
+    """One of tests/runtime/programs, compiled against the rig's ROCm and this `version` of HIP."""
     prefix = rig_variables()["ROCM_RIG_PREFIX"]
-    built = Path(_build_folder().name) / name
+    built = Path(tempfile.mkdtemp(dir=_build_folder().name)) / (called or name)
+    hip = f"{rig_variables(version)['ROCM_RIG_PREFIX']}/lib/libamdhip64.so"
     libraries = [f"-L{prefix}/lib", "-Wl,--allow-shlib-undefined,--as-needed"]
-    libraries += [f"-Wl,-rpath-link,{prefix}/lib", "-lamdhip64", "-lhsa-runtime64", "-pthread"]
+    libraries += [f"-Wl,-rpath-link,{prefix}/lib", hip, "-lhsa-runtime64", "-pthread"]
     strict = ["-O1", "-Wall", "-Wextra", "-Wno-unused-parameter", "-Werror"]
     source = [PROGRAMS / f"{name}.c", "-isystem", f"{prefix}/include"]
     subprocess.run(["gcc", *strict, *flags, *source, "-o", built, *libraries], check=True)
@@ -70,10 +75,11 @@ def unprivileged():
 class Rig:
     """The rig with a folder for its log, its event stream and our recording."""
 
-    def __init__(self, folder, version="6.3.3", *, counters=False, **variables):
+    def __init__(self, folder, version="6.3.3", *, counters=False, options=(), **variables):
         need_shim()
+        self.version = version
         self.folder, self.recording = folder, folder / "trace.msgpack"
-        self.env = os.environ | rig_variables(version, counters)
+        self.env = os.environ | rig_variables(version, counters, options)
         self.env |= {"ROCM_RIG_LOG": str(folder / "log"), "ROCM_RIG_EVENTS": str(folder / "events")}
         self.env |= {name: str(value) for name, value in variables.items()}
 
@@ -101,7 +107,13 @@ class Rig:
             return list(recording.records(kind))
 
     def notices(self):
-        return [n.text for n in self.read(records.Notice) if n.topic in ("runtime", "gpu_counters")]
+        """What the user was told, apart from what a new upload to Debian may bring."""
+        texts = [
+            n.text for n in self.read(records.Notice) if n.topic in ("runtime", "gpu_counters")
+        ]
+        if self.version in ("sid", NEWEST):
+            return [t for t in texts if "newer than any" not in t and "to be measured" not in t]
+        return texts
 
     def log(self, *kinds):
         lines = json_lines((self.folder / "log").read_text())

@@ -6,9 +6,13 @@ import attrs
 
 from tracer.records.base import I32, U32, U64, Outcome, Record
 
+MEMORY_KINDS = ("device", "managed", "host", "registered")
+
 
 @attrs.frozen(kw_only=True)
 class _Activity(Record):
+    """What calls, copies and kernels share. `correlation_id` ties each to its HIP call."""
+
     pid: I32
     tid: I32
     correlation_id: U64 | None = None
@@ -113,7 +117,9 @@ class KernelSymbol(Record):
 class Allocation(Record):
     """The job allocated or registered memory that a GPU can use.
 
-    `stack` has the addresses of the calling code, beginning with the innermost frame.
+    `memory` is "device" for a GPU's own, "managed" for memory that migrates, "host" for pinned
+    system memory, and "registered" for the job's own memory that it pinned. `time_ns` is when the
+    call returned. `stack` has up to 16 return addresses, from the caller of the runtime outwards.
     """
 
     kind = "allocation"
@@ -121,7 +127,7 @@ class Allocation(Record):
     tid: I32
     address: U64
     size_bytes: U64
-    memory: Annotated[str, ("device", "managed", "host", "registered")]
+    memory: Annotated[str, MEMORY_KINDS]
     gpu_id: U32 | None = None
     stack: tuple[int, ...] = ()
 

@@ -19,7 +19,11 @@ _RUNTIME = "libhsa-runtime64.so.1"
 
 @attrs.frozen(kw_only=True)
 class CounterBlock:
-    """A part of a GPU that can count `limit` events at once. `counters` has each name's id."""
+    """A part of a GPU that has counters, such as SQ or TCC.
+
+    It can count `limit` events at once, and the GPU has `instances` copies of it. `counters` has
+    the id of each event that ROCm's definitions name.
+    """
 
     gpu_id: int | None
     architecture: str
@@ -30,7 +34,7 @@ class CounterBlock:
 
 
 class Chip(NamedTuple):
-    """One GPU. `numbers` has the library's number for each block."""
+    """One GPU's counter blocks by name. `numbers` has aqlprofile's number for each."""
 
     architecture: str
     blocks: dict[str, CounterBlock]
@@ -43,7 +47,7 @@ def _installations(environment: Mapping[str, str]) -> list[Path]:
 
 
 def probe_command(environment: Mapping[str, str]) -> tuple[list[str], dict[str, str]]:
-    """The command whose output `parse_probe` takes, and its environment."""
+    """Return the command whose output `parse_probe` takes, and its environment."""
     script = os.fspath(Path(__file__).with_name("probe.py"))
     runtimes = [_RUNTIME, *(f"{folder}/lib/{_RUNTIME}" for folder in _installations(environment))]
     if not environment.get("LD_LIBRARY_PATH"):  # the system's copy is the last resort
@@ -53,21 +57,26 @@ def probe_command(environment: Mapping[str, str]) -> tuple[list[str], dict[str, 
 
 
 def parse_probe(output: bytes, environment: Mapping[str, str]) -> list[Chip]:
+    """Return the GPUs that probe.py printed, or raise UnavailableError with what it said."""
     try:
         answer = json.loads(output.splitlines()[-1])
     except (IndexError, ValueError):
         answer = None
     if not isinstance(answer, dict):
-        answer = {"error": "the ROCm runtime crashed or hung when asked: check that rocminfo works"}
+        answer = {
+            "error": "the ROCm runtime crashed or hung when asked",
+            "remedy": "check that rocminfo works",
+        }
     if "error" in answer:
-        raise UnavailableError(f"no GPU counters: {answer['error']}")
+        raise UnavailableError(f"no GPU counters: {answer['error']}", remedy=answer.get("remedy"))
     folders = _installations(environment)
     folders.insert(-1, Path(answer["folder"]).parent)
     architectures = {gpu["architecture"] for gpu in answer["gpus"]}
     definitions = read_definitions(architectures, folders, environment)
     chips = []
     for gpu in answer["gpus"]:
-        defined = definitions[architecture := gpu["architecture"]]
+        architecture = gpu["architecture"]
+        defined = definitions[architecture]
         blocks = {
             block["name"]: CounterBlock(
                 gpu_id=gpu["gpu_id"],
@@ -85,6 +94,7 @@ def parse_probe(output: bytes, environment: Mapping[str, str]) -> list[Chip]:
 
 
 def find_chips() -> list[Chip]:
+    """Ask this machine's ROCm about its GPUs, in a process of its own."""
     command, variables = probe_command(os.environ)
     try:
         output = subprocess.run(
@@ -96,5 +106,8 @@ def find_chips() -> list[Chip]:
 
 
 def list_counter_blocks() -> list[CounterBlock]:
-    """Every GPU's blocks. Raises UnavailableError without ROCm's runtime and aqlprofile library."""
+    """Return every GPU's counter blocks. This starts the ROCm runtime in another process.
+
+    It raises UnavailableError without ROCm's runtime and its aqlprofile library.
+    """
     return [block for chip in find_chips() for block in chip.blocks.values()]

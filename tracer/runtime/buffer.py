@@ -16,19 +16,24 @@ from typing import NamedTuple
 from tracer.errors import UnavailableError
 
 SHIM = Path(__file__).with_name("_shim.abi3.so")
-NOT_BUILT = (
-    "tracing the ROCm runtime and a command's children needs kfd-tracer's C part, which was not "
-    "built: install a C compiler, then reinstall kfd-tracer"
-)
 
-ENTRY_BYTES, HEADER_BYTES, LOG_BYTES, RUN = 96, 4096, 4 << 20, 64
+# As in shim/ring.h.
+ENTRY_BYTES = 96
+HEADER_BYTES = 4096
+LOG_BYTES = 4 << 20
+RUN = 64
+ENTRY_TYPES = 3
+LOST_TYPES = 7
+# Positions in the header, in words of 64 bits.
+_FORKED, _STOPPED, _LAUNCHES, _EXITED = 7, 8, 32, 33
+
 DEFAULT_BYTES, MIN_BYTES, MAX_BYTES = 24 << 20, 16 << 10, 1 << 30
-ENTRY_TYPES, LOST_TYPES = 3, 5
-_FORKED, _STOPPED = 5, 8  # words of the header
-_ROOM = 8192  # entries at a time, between which other tasks get their turn
+_ROOM = 8192  # entries that are taken at a time, between which other tasks get their turn
 
 
 class _Pass(ctypes.Structure):
+    """How far one pass over the entries has come. The C reader updates it."""
+
     _fields_ = (
         *((name, ctypes.c_uint32) for name in ("last", "room", "start", "visited")),
         ("taken", ctypes.c_uint32 * ENTRY_TYPES),
@@ -37,29 +42,57 @@ class _Pass(ctypes.Structure):
 
 
 class Taken(NamedTuple):
-    """Private copies: each type's entries, and the log, which is None if it made no sense."""
+    """Private copies of a part of a buffer."""
 
-    entries: list[bytes]
-    unreadable: int
-    log: bytes | None
-    lost: list[int]  # running totals
-    forked: bool
+    entries: list[bytes]  # for each type of entry
+    unreadable: int  # how many entries made no sense
+    log: bytes | None  # None if it made no sense
+    lost: list[int]  # running totals, for each type of record
+    forked: bool  # a forked child has used its parent's runtime
+    launches: int  # HIP calls that launch a kernel, since the last kernel that the shim saw
+    is_last: bool  # nothing more will be taken from this buffer
 
 
 @functools.cache
 def load_shim() -> ctypes.CDLL:
-    """Raises UnavailableError if it was not built."""
+    """Load the shim for its reading functions. Raise UnavailableError if it was not built."""
     if not SHIM.exists():
-        raise UnavailableError(NOT_BUILT)
+        raise UnavailableError(
+            "tracing the ROCm runtime and a command's children needs kfd-tracer's C part, which "
+            "was not built",
+            remedy="install a C compiler, then reinstall kfd-tracer",
+        )
     try:
         library = ctypes.CDLL(os.fspath(SHIM))
     except OSError as error:
-        raise UnavailableError(f"cannot load {error}: reinstall kfd-tracer") from None
+        raise UnavailableError(f"cannot load {error}", remedy="reinstall kfd-tracer") from None
     arguments = ctypes.c_void_p, ctypes.c_uint32, ctypes.c_void_p, ctypes.c_void_p
     library.kfd_tracer_take_entries.argtypes = library.kfd_tracer_take_log.argtypes = arguments
     library.kfd_tracer_take_entries.restype = None
     library.kfd_tracer_take_log.restype = ctypes.c_int64
     return library
+
+
+@functools.cache
+def _libc() -> ctypes.CDLL:
+    libc = ctypes.CDLL(None, use_errno=True)
+    address, size, number = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
+    libc.mmap.argtypes = address, size, number, number, number, ctypes.c_long
+    libc.mmap.restype = ctypes.c_ssize_t
+    libc.madvise.argtypes = address, size, number
+    libc.munmap.argtypes = address, size
+    return libc
+
+
+def _map(fd: int, size: int) -> int:
+    """Map a file so that a forked child gets none of it. Python's mmap keeps a descriptor."""
+    address: int = _libc().mmap(
+        None, size, mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_SHARED, fd, 0
+    )
+    if address == -1:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    _libc().madvise(address, size, mmap.MADV_DONTFORK)
+    return address
 
 
 class Reader:
@@ -76,7 +109,10 @@ class Reader:
 
 
 class Buffer:
-    """Raises ValueError if `fd` is not a sealed buffer of the reader's size. `fd` stays open."""
+    """One process's buffer, mapped from `fd`, which the caller still closes.
+
+    It raises ValueError if `fd` is not sealed memory of the reader's size.
+    """
 
     def __init__(self, fd: int, reader: Reader) -> None:
         try:
@@ -89,32 +125,47 @@ class Buffer:
         if os.fstat(fd).st_size != reader.file_bytes:
             raise ValueError("it has the wrong size")
         self._reader = reader
-        self._memory = mmap.mmap(fd, reader.file_bytes)
-        self._address = ctypes.addressof(ctypes.c_char.from_buffer(self._memory))
-        self._header = memoryview(self._memory)[:HEADER_BYTES].cast("Q")
+        self._address = _map(fd, reader.file_bytes)
+        self._is_open = True
+        header = (ctypes.c_char * HEADER_BYTES).from_address(self._address)
+        self._header = memoryview(header).cast("B").cast("Q")
         self._log_tail = ctypes.c_uint64()
 
     def stop(self) -> None:
         """Tell the job to record no more."""
         self._header[_STOPPED] = 1
 
+    @property
+    def has_exited(self) -> bool:
+        """Whether the process has reached exit(), which one that crashes or is killed does not."""
+        return bool(self._header[_EXITED])
+
     def close(self) -> None:
-        self._header.release()
-        self._memory.close()
+        if self._is_open:
+            self._is_open = False
+            self._header.release()
+            _libc().munmap(self._address, self._reader.file_bytes)
 
     def take(self, *, last: bool = False) -> Iterator[Taken]:
         """Go once over the entries and take the complete ones; with `last`, the begun ones too."""
         library, scratch, count = self._reader.library, self._reader.scratch, self._reader.entries
-        going, copied = _Pass(last=last, room=_ROOM), memoryview(scratch).cast("B")
-        while going.visited < count and not self._memory.closed:
-            library.kfd_tracer_take_entries(self._address, count, ctypes.byref(going), scratch)
+        progress = _Pass(last=last, room=_ROOM)
+        copied = memoryview(scratch).cast("B")
+        while progress.visited < count and self._is_open:
+            library.kfd_tracer_take_entries(self._address, count, ctypes.byref(progress), scratch)
             entries = [
                 bytes(copied[kind * _ROOM * ENTRY_BYTES :][: taken * ENTRY_BYTES])
-                for kind, taken in enumerate(going.taken)
+                for kind, taken in enumerate(progress.taken)
             ]
             # After the entries, so that it holds every name that they use.
             tail = ctypes.byref(self._log_tail)
             size = library.kfd_tracer_take_log(self._address, count, tail, scratch)
-            log = None if size < 0 else bytes(copied[:size])
-            lost = self._header[:LOST_TYPES].tolist()
-            yield Taken(entries, going.unreadable, log, lost, bool(self._header[_FORKED]))
+            yield Taken(
+                entries=entries,
+                unreadable=progress.unreadable,
+                log=None if size < 0 else bytes(copied[:size]),
+                lost=self._header[:LOST_TYPES].tolist(),
+                forked=bool(self._header[_FORKED]),
+                launches=self._header[_LAUNCHES],
+                is_last=last and progress.visited >= count,
+            )

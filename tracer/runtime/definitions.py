@@ -23,12 +23,17 @@ _FOLDERS = (
     "lib/rocprofiler",
     "rocprofiler/lib",
 )
+_MAX_DEPTH = 32
+_UTF16_MARKS = (b"\xff\xfe", b"\xfe\xff")
 _TAG = re.compile(r'<(/?\w++)((?:"[^"\n]*"|[^<>"])*+)>')
 _ATTRIBUTE = re.compile(r'\b(\w++)=(?:"([^"]*)"|(\S+))')
 
 
 class Definitions(NamedTuple):
-    """One architecture's: each name's block and id, or the formula that derives it from others."""
+    """The counters of one architecture, from the file at `path`.
+
+    `events` has each counter's block and id, and `formulas` those that are derived from others.
+    """
 
     path: Path | None
     events: dict[str, tuple[str, int]]
@@ -46,9 +51,11 @@ def _yaml_rows(text: str) -> Iterator[_Row]:
     loader, depth = getattr(yaml, "CSafeLoader", yaml.SafeLoader), 0
     try:
         for event in yaml.parse(text, loader):
-            depth += isinstance(event, yaml.CollectionStartEvent)
-            depth -= isinstance(event, yaml.CollectionEndEvent)
-            if depth > 32:
+            if isinstance(event, yaml.CollectionStartEvent):
+                depth += 1
+            elif isinstance(event, yaml.CollectionEndEvent):
+                depth -= 1
+            if depth > _MAX_DEPTH:
                 raise ValueError("it is nested too deeply")
         document = yaml.load(text, loader)
     except yaml.YAMLError as error:
@@ -67,6 +74,15 @@ def _yaml_rows(text: str) -> Iterator[_Row]:
                         yield architecture, str(name), definition
 
 
+def _lineage(section: str, bases: Mapping[str, str]) -> list[str]:
+    """Return a section, the one that it is based on, and so on. A loop ends it."""
+    found: dict[str, None] = {}
+    while section not in found:
+        found[section] = None
+        section = bases.get(section, section)
+    return list(found)
+
+
 def _xml_rows(text: str, wanted: Collection[str]) -> Iterator[_Row]:
     sections: dict[str, list[dict[str, str]]] = {}
     bases: dict[str, str] = {}
@@ -75,42 +91,51 @@ def _xml_rows(text: str, wanted: Collection[str]) -> Iterator[_Row]:
         attributes = {key: quoted or bare for key, quoted, bare in _ATTRIBUTE.findall(rest)}
         if tag == "metric":
             section.append(attributes)
-        elif tag != "/metric":
-            section = [] if tag[0] == "/" else sections.setdefault(tag, [])
+        elif tag == "/metric":
+            continue
+        elif tag.startswith("/"):
+            section = []  # metrics outside any section belong to no architecture
+        else:
+            section = sections.setdefault(tag, [])
             bases.setdefault(tag, attributes.get("base", tag))
     if not any(sections.values()):
         raise ValueError("it defines no counter")
     for architecture in wanted:
-        lineage = {architecture: None}
-        while (base := bases.get(next(reversed(lineage)), architecture)) not in lineage:
-            lineage[base] = None
-        for ancestor in reversed(lineage):
+        for ancestor in reversed(_lineage(architecture, bases)):
             for metric in sections.get(ancestor, ()):
                 yield architecture, metric["name"], metric
+
+
+def _text_of(path: Path) -> str:
+    with path.open("rb") as file:
+        data = file.read(MAX_FILE_BYTES + 1)
+    if len(data) > MAX_FILE_BYTES:
+        raise ValueError("it is over 16 MiB")
+    encoding = "utf-16" if data.startswith(_UTF16_MARKS) else "utf-8-sig"
+    return "\n".join(data.decode(encoding, "replace").splitlines())
+
+
+def _define(definitions: Definitions, name: str, facts: Mapping[str, Any]) -> None:
+    if "block" in facts and "event" in facts:
+        block, number = facts["block"], facts["event"]
+        has_right_types = isinstance(block, str) and isinstance(number, int | str)
+        if not has_right_types or not re.fullmatch("[0-9]{1,9}", str(number)):
+            raise ValueError(f"{name[:100]} has no valid id")
+        definitions.events[name] = block, int(number)
+        return
+    formula = facts.get("expression") or facts.get("expr")
+    if formula:
+        definitions.formulas[name] = formula if isinstance(formula, str) else "?"
 
 
 def _read(path: Path, wanted: Collection[str]) -> dict[str, Definitions]:
     found = {architecture: Definitions(path, {}, {}) for architecture in wanted}
     try:
-        with path.open("rb") as file:
-            data = file.read(MAX_FILE_BYTES + 1)
-        if len(data) > MAX_FILE_BYTES:
-            raise ValueError("it is over 16 MiB")
-        wide = data[:2] in (b"\xff\xfe", b"\xfe\xff")
-        text = "\n".join(data.decode("utf-16" if wide else "utf-8-sig", "replace").splitlines())
+        text = _text_of(path)
         rows = _xml_rows(text, wanted) if path.suffix == ".xml" else _yaml_rows(text)
         for architecture, name, facts in rows:
-            if architecture not in found:
-                continue
-            if "block" in facts and "event" in facts:
-                block, number = facts["block"], facts["event"]
-                if not (isinstance(block, str) and isinstance(number, int | str)):
-                    number = ""
-                if not re.fullmatch("[0-9]{1,9}", str(number)):
-                    raise ValueError(f"{name[:100]} has no valid id")
-                found[architecture].events[name] = block, int(number)
-            elif formula := facts.get("expression") or facts.get("expr"):
-                found[architecture].formulas[name] = formula if isinstance(formula, str) else "?"
+            if architecture in found:
+                _define(found[architecture], name, facts)
     except OSError as error:
         cause = remedy(error)
     except (ValueError, TypeError, KeyError, AttributeError, OverflowError) as error:
@@ -124,7 +149,7 @@ def _read(path: Path, wanted: Collection[str]) -> dict[str, Definitions]:
 def read_definitions(
     architectures: Collection[str], installations: Iterable[Path], environment: Mapping[str, str]
 ) -> dict[str, Definitions]:
-    """For each architecture, those of the first file that has any."""
+    """Return each architecture's definitions, from the first file that has any for it."""
     folders = [Path(environment[OVERRIDE])] if environment.get(OVERRIDE) else []
     folders += (root / folder for root in installations for folder in _FOLDERS)
     found = {architecture: Definitions(None, {}, {}) for architecture in architectures}

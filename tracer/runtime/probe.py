@@ -22,9 +22,12 @@ BLOCKS = """
 NUMBERED_BLOCKS = "CPC CPF GDS GRBM GRBMSE SPI SQ SQCS SRBM SX TA TCA TCC TCP TD"
 _NAME, _DEVICE, _GPU_ID, _IS_GPU = 0, 17, 0xA112, 1
 _BLOCK_LIMIT, _BLOCK_ID = 4, 5
+_MAX_INSTANCES, _MAX_LIMIT = 1024, 64
 
 
 class _Query(ctypes.Structure):
+    """We give a block's name, and the library fills in the rest."""
+
     _fields_ = (("name", ctypes.c_char_p), ("id", ctypes.c_uint32), ("instances", ctypes.c_uint32))
 
 
@@ -39,7 +42,10 @@ def _load(names: list[str]) -> ctypes.CDLL | None:
 
 def _folder_of(stem: str) -> str:
     with open("/proc/self/maps", errors="surrogateescape") as maps:
-        return next((os.path.dirname(x.split(None, 5)[5]) for x in maps if stem in x), "")
+        for line in maps:
+            if stem in line:
+                return os.path.dirname(line.split(None, 5)[5])
+    return ""
 
 
 def _blocks(library: ctypes.CDLL, agent: int) -> list[dict[str, Any]]:
@@ -74,20 +80,32 @@ def _blocks_by_trial(library: ctypes.CDLL, agent: int) -> list[dict[str, Any]]:
 
     found = []
     for block, name in enumerate(NUMBERED_BLOCKS.split()):
-        instances = next((n for n in range(1024) if not exists(block, n)), 0)
-        if instances and (limit := next((n for n in range(64) if not fits(block, n + 1)), 0)):
+        instances = next((n for n in range(_MAX_INSTANCES) if not exists(block, n)), 0)
+        if not instances:
+            continue
+        limit = next((n for n in range(_MAX_LIMIT) if not fits(block, n + 1)), 0)
+        if limit:
             found.append({"name": name, "id": block, "instances": instances, "limit": limit})
     return found
 
 
+def _failure(cause: str, remedy: str) -> dict[str, Any]:
+    return {"error": cause, "remedy": remedy}
+
+
 def _ask(runtimes: list[str]) -> dict[str, Any]:
-    if not (hsa := _load(runtimes)):
-        return {"error": "libhsa-runtime64.so.1 was not found: set ROCM_PATH to your ROCm's folder"}
-    if status := hsa.hsa_init():
-        return {"error": f"the ROCm runtime does not start ({status:#x}): see kfd-tracer doctor"}
+    hsa = _load(runtimes)
+    if hsa is None:
+        return _failure(
+            "libhsa-runtime64.so.1 was not found", "set ROCM_PATH to your ROCm's folder"
+        )
+    status = hsa.hsa_init()
+    if status:
+        return _failure(f"the ROCm runtime does not start ({status:#x})", "see kfd-tracer doctor")
     folder = _folder_of("libhsa-runtime64")
-    if not (library := _load([AQLPROFILE, f"{folder}/{AQLPROFILE}", f"{folder}/{AQLPROFILE}.1"])):
-        return {"error": f"{AQLPROFILE} was not found: install ROCm's hsa-amd-aqlprofile package"}
+    library = _load([AQLPROFILE, f"{folder}/{AQLPROFILE}", f"{folder}/{AQLPROFILE}.1"])
+    if library is None:
+        return _failure(f"{AQLPROFILE} was not found", "install ROCm's hsa-amd-aqlprofile package")
 
     def info(agent: int, attribute: int) -> bytes:
         answer = ctypes.create_string_buffer(64)
@@ -98,8 +116,13 @@ def _ask(runtimes: list[str]) -> dict[str, Any]:
         return int.from_bytes(info(agent, attribute)[:4], sys.byteorder)
 
     agents: list[int] = []
+
+    def add_agent(agent: int, _: object) -> int:
+        agents.append(agent)
+        return 0
+
     visitor = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_uint64, ctypes.c_void_p)
-    hsa.hsa_iterate_agents(visitor(lambda agent, _: agents.append(agent) or 0), None)  # type: ignore[func-returns-value]
+    hsa.hsa_iterate_agents(visitor(add_agent), None)
     gpus = [
         {
             "gpu_id": number(agent, _GPU_ID) or None,

@@ -64,58 +64,71 @@ class Profile:
 
 
 def _event(counter: str, chip: Chip) -> tuple[str, int]:
-    if raw := _RAW.fullmatch(counter):
+    """Return the block and the id that a counter has on a chip."""
+    raw = _RAW.fullmatch(counter)
+    if raw:
         return raw[1].upper(), int(raw[2], 16 if "x" in raw[2].lower() else 10)
     defined = chip.definitions
     if counter in defined.events:
         return defined.events[counter]
     if counter in defined.formulas:
         raise UnavailableError(
-            f"{counter} is not counted but worked out, as {defined.formulas[counter][:200]}: ask "
-            "for the counters in that"
+            f"{counter} is not counted but worked out, as {defined.formulas[counter][:200]}",
+            remedy="ask for the counters in that",
         )
     if defined.problem or not defined.events:
         cause = defined.problem or f"no counter definitions for {chip.architecture} were found"
         raise UnavailableError(
-            f"{counter} is unknown: {cause}; set ROCM_PATH or {OVERRIDE}, or give it as BLOCK:ID"
+            f"{counter} is unknown, as {cause}",
+            remedy=f"set ROCM_PATH or {OVERRIDE}, or give it as BLOCK:ID",
         )
     close = difflib.get_close_matches(counter.upper(), defined.events, 1)
     step = f"did you mean {close[0]}?" if close else "see kfd-tracer list --all"
-    raise UnavailableError(f"{defined.path} has no {counter} for {chip.architecture}: {step}")
+    raise UnavailableError(f"{defined.path} has no {counter} for {chip.architecture}", remedy=step)
 
 
 def _setting(profile: Profile, chip: Chip) -> str:
+    """Return the profile as the shim reads it for one chip, if that chip can count it."""
     if not chip.blocks:
-        raise UnavailableError(f"aqlprofile knows no counters of {chip.architecture}: update ROCm")
+        raise UnavailableError(
+            f"aqlprofile knows no counters of {chip.architecture}", remedy="update ROCm"
+        )
     events = [_event(counter, chip) for counter in profile.counters]
     for name in dict(events):
         if name not in chip.blocks:
             known = ", ".join(chip.blocks)
-            raise UnavailableError(f"{chip.architecture} has no block {name}: it has {known}")
-        wanted, limit = sum(block == name for block, _ in set(events)), chip.blocks[name].limit
+            raise UnavailableError(
+                f"{chip.architecture} has no block {name}", remedy=f"it has {known}"
+            )
+        wanted = sum(block == name for block, _ in set(events))
+        limit = chip.blocks[name].limit
         if wanted > limit:
             raise UnavailableError(
                 f"the {name} block of {chip.architecture} counts at most {limit} at once, and "
-                f"{wanted} were asked for: split them over several runs"
+                f"{wanted} were asked for",
+                remedy="split them over several runs",
             )
     words = (f"{chip.numbers[name]} {chip.blocks[name].instances} {id}" for name, id in events)
     return " ".join([chip.architecture, *words])
 
 
 def check(profile: Profile, chips: Sequence[Chip]) -> tuple[dict[str, str], list[str]]:
-    """The shim's settings, and why some GPUs are left out. Raises UnavailableError if all are."""
+    """Return the shim's settings, and why some GPUs are left out. Raise the error if all are."""
     usable, problems = [], []
     for chip in {chip.architecture: chip for chip in chips}.values():
         try:
             usable.append(_setting(profile, chip))
         except UnavailableError as problem:
-            problems.append(str(problem))
+            problems.append(problem)
+    if not usable and problems:
+        raise problems[0]
     if not usable:
-        nothing = "no GPU counters: the ROCm runtime sees no GPU; see kfd-tracer doctor"
-        raise UnavailableError(problems[0] if problems else nothing)
+        raise UnavailableError(
+            "no GPU counters: the ROCm runtime sees no GPU", remedy="see kfd-tracer doctor"
+        )
     settings = {"COUNTERS": ";".join(usable)}
     if profile.kernels:
         settings["KERNELS"] = "\n".join(f"*{pattern}*" for pattern in profile.kernels)
     if profile.dispatches is not None:
         settings["DISPATCHES"] = f"{profile.dispatches[0]} {profile.dispatches[-1]}"
-    return settings, problems
+    return settings, [str(problem) for problem in problems]

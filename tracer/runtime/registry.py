@@ -19,7 +19,10 @@ _DESCRIPTOR_BYTES = 64
 
 @attrs.frozen(kw_only=True)
 class Location:
-    """What a GPU address belongs to. `kernel` is known only if it has been dispatched."""
+    """The code object that holds a GPU address, and the address's offset in it.
+
+    `kernel` is None unless the address is in a kernel that has been dispatched.
+    """
 
     code_object: CodeObjectLoad
     offset_bytes: int
@@ -28,6 +31,8 @@ class Location:
 
 @attrs.define(eq=False)
 class _Object:
+    """One code object and its kernels. `size_bytes` is the memory that we use for them."""
+
     load: CodeObjectLoad
     size_bytes: int
     unload_ns: int | None = None
@@ -54,7 +59,7 @@ class _Object:
 
 
 class Listener:
-    """A place among a registry's listeners. Leave with `close`, or by leaving its `with` block."""
+    """Callbacks that `CodeObjects.listen` has set up. `close`, or its `with` block, ends them."""
 
     def __init__(self, registry: "CodeObjects", callbacks: dict[type[Record], Any]) -> None:
         self._registry, self._callbacks = registry, callbacks
@@ -71,7 +76,8 @@ class Listener:
         self.close()
 
     def _tell(self, record: Record) -> None:
-        if self in self._registry._listeners and (callback := self._callbacks[type(record)]):
+        callback = self._callbacks[type(record)]
+        if callback and self in self._registry._listeners:
             try:
                 callback(record)
             except Exception:
@@ -113,14 +119,14 @@ class CodeObjects:
         return listener
 
     def loaded(self, pid: int | None = None) -> list[CodeObjectLoad]:
-        """What is loaded now, in one process or in all, oldest first."""
+        """Return what is loaded now, in the process `pid` or in all, oldest first."""
         with self._lock:
             chosen = self._loaded.values() if pid is None else [self._loaded.get(pid, {})]
             loads = [found.load for objects in chosen for found in objects.values()]
         return sorted(loads, key=lambda load: load.time_ns or 0)
 
     def resolve(self, pid: int, address: int, *, time_ns: int | None = None) -> Location | None:
-        """What was at a GPU address at `time_ns`, or is there now. None if nothing is known to."""
+        """Return what a process had at a GPU address at `time_ns`, or has there now, if known."""
         with self._lock:
             candidates: Iterable[_Object] = reversed(
                 self._loaded.get(pid, {}).values() if time_ns is None else self._known.get(pid, {})
@@ -156,7 +162,8 @@ class CodeObjects:
             listener._tell(record)
 
     def _load(self, load: CodeObjectLoad) -> None:
-        if before := self._loaded.get(load.pid, {}).get(load.code_object_id):
+        before = self._loaded.get(load.pid, {}).get(load.code_object_id)
+        if before:
             if before.load == load:  # each of a flight recorder's files repeats it
                 return
             self._unload(load.pid, load.code_object_id, load.time_ns)  # the process has exec'd
@@ -167,7 +174,8 @@ class CodeObjects:
         self._tell(load)
 
     def _unload(self, pid: int, number: int, time_ns: int | None) -> None:
-        if found := self._loaded.get(pid, {}).get(number):
+        found = self._loaded.get(pid, {}).get(number)
+        if found:
             self._retire(found)
             found.unload_ns = time_ns
             self._tell(CodeObjectUnload(time_ns=time_ns, pid=pid, code_object_id=number))
@@ -190,7 +198,8 @@ class CodeObjects:
     def _make_room(self) -> None:
         while self._size_bytes > MAX_BYTES:
             if not self._unloaded:
-                self._retire(next(iter(max(self._loaded.values(), key=len).values())))
+                of_fullest_process = max(self._loaded.values(), key=len)
+                self._retire(next(iter(of_fullest_process.values())))
             found = self._unloaded.popleft()
             self._size_bytes -= found.size_bytes
             del self._known[found.load.pid][found]

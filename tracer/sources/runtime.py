@@ -3,12 +3,14 @@
 import contextlib
 import ctypes
 import os
+import signal
 import subprocess
 
 import trio
 
 from tracer.clock import now_ns
 from tracer.errors import UnavailableError, from_os_error
+from tracer.host.processes import JOB_VARIABLES
 from tracer.records import DispatchCounters, ProcessExit
 from tracer.records.batch import Batch
 from tracer.runtime import attach, blocks, buffer
@@ -20,6 +22,10 @@ from tracer.sources.shim_processes import ShimProcesses
 from tracer.trace.feed import LOGGER, Feed
 
 LIST_SECONDS = 0.1
+_SEARCH_SECONDS = 0.5  # looking for the library means reading all of a process's mappings
+_MAX_FAILED_LISTINGS = 20  # one fails whenever it meets a load, so a few mean nothing
+_SHELL_OFFSET = 128  # a shell reports death by signal N as the exit status 128 + N
+_ASKED_TO_STOP = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT, signal.SIGPIPE)
 NEEDS_A_JOB = "the ROCm runtime can be traced only in one job: launch it, or give its pid"
 _ONLY_CODE = (
     "the ROCm runtime lets a tracer in only as it starts, so only this process's code objects are "
@@ -30,6 +36,24 @@ _NOBODY_CAME = (
     "copies or kernels: check that it uses the GPU, and that no launcher or container in between "
     "drops HSA_TOOLS_LIB or the KFD_TRACER_SHIM_ variables"
 )
+_DIED = (
+    "the job died while --runtime had a library of ours loaded in it: to rule that out, run it "
+    "again without --runtime"
+)
+_NOTHING_COUNTED = (
+    "no kernel was counted: check the patterns and the dispatch range against the kernels in the "
+    "report"
+)
+
+
+def _has_died(exit_status: int | None, sudden_ends: int) -> bool:
+    """Tell whether a job crashed, or failed after one of its GPU processes did."""
+    if not exit_status:
+        return False
+    number = exit_status - _SHELL_OFFSET
+    if number in _ASKED_TO_STOP:
+        return False
+    return 0 < number < signal.NSIG or sudden_ends > 0
 
 
 def _runtime_runs_here() -> bool:
@@ -41,7 +65,7 @@ def _runtime_runs_here() -> bool:
 
 
 class Runtime:
-    """HIP calls, copies, kernels and code objects, from every process of the job that uses a GPU.
+    """The job's HIP calls, copies, kernels, allocations, ROCTX ranges and code objects.
 
     It works on a launched command, and on the calling process if that has yet to use the GPU.
     Otherwise it lists code objects only. Beside `Kfd`, it also gets that source the driver's
@@ -49,6 +73,9 @@ class Runtime:
 
     `profile` adds the GPU's counters. `buffer_bytes` is each process's room for records that we
     have not yet taken, at 96 bytes each. `code_objects` is kept up to date as records arrive.
+
+    When the trace stops or is cancelled, what has not finished is sent as `open`. The job's
+    environment is put back, and its processes run on untraced.
     """
 
     def __init__(
@@ -77,7 +104,9 @@ class Runtime:
         if kind == "command" or (kind == "self" and not (self._activity and _runtime_runs_here())):
             await self._inject(feed, task_status)
         elif self._profile:
-            raise UnavailableError("GPU counters must be set up before the job starts: launch it")
+            raise UnavailableError(
+                "GPU counters must be set up before the job starts", remedy="launch it"
+            )
         elif self._activity:
             await self._list(feed, feed.pid, task_status)
         else:
@@ -94,6 +123,7 @@ class Runtime:
         reader = buffer.Reader(self._buffer_bytes)
         variables = feed.target.variables
         settings = await self._check_profile(feed, dict(variables))
+        settings["VARIABLES"] = " ".join(JOB_VARIABLES)
         if self._activity:
             settings["ENTRIES"] = str(reader.entries)
         if kfd and kfd.masks:
@@ -104,6 +134,7 @@ class Runtime:
         except OSError as error:
             raise from_os_error(UnavailableError, "cannot listen for the job", error) from error
         changes = door.changes_to(variables, settings)
+        learner = _Learner(feed, self.code_objects, self._profile)
         with contextlib.closing(door), feed.target.changed_variables(changes):
             processes = ShimProcesses(
                 feed,
@@ -111,7 +142,7 @@ class Runtime:
                 reader=reader if self._activity else None,
                 kfd=kfd,
                 counters=self._profile.counters if self._profile else (),
-                learn=(learner := _Learner(feed, self.code_objects, self._profile)),
+                learn=learner,
                 on_end=self._forget,
             )
             self._describe(feed, activity=self._activity, children=bool(kfd))
@@ -122,14 +153,16 @@ class Runtime:
             finally:
                 if feed.target.exit_status is not None:
                     self._forget(feed.pid)
-                if self._activity and not processes.arrivals:
-                    feed.notice("runtime", _NOBODY_CAME)
-                elif self._profile and not learner.counted:
-                    feed.notice(
-                        "gpu_counters",
-                        "no kernel was counted: check the patterns and the dispatch range against "
-                        "the kernels in the report",
-                    )
+                if self._activity:
+                    self._say_what_is_amiss(feed, processes, learner.counted)
+
+    def _say_what_is_amiss(self, feed: Feed, processes: ShimProcesses, counted: int) -> None:
+        if not processes.arrivals:
+            feed.notice("runtime", _NOBODY_CAME)
+        elif _has_died(feed.target.exit_status, processes.sudden_ends):
+            feed.notice("runtime_death", _DIED)
+        elif self._profile and not counted:
+            feed.notice("gpu_counters", _NOTHING_COUNTED)
 
     def _forget(self, pid: int | None) -> None:
         if pid is not None:
@@ -174,10 +207,10 @@ class Runtime:
                 feed.send_nowait(changes)
                 task_status.started()
                 task_status = trio.TASK_STATUS_IGNORED
-                if (failures := 0 if watcher.is_readable else failures + 1) == 20:
-                    feed.notice("runtime", attach.unreadable(pid))
-                # Looking for the library means reading all of a process's mappings.
-                await trio.sleep(LIST_SECONDS * (1 if watcher.has_runtime else 5))
+                failures = 0 if watcher.is_readable else failures + 1
+                if failures == _MAX_FAILED_LISTINGS:
+                    feed.notice("runtime", str(attach.unreadable(pid)))
+                await trio.sleep(LIST_SECONDS if watcher.has_runtime else _SEARCH_SECONDS)
                 changes = await trio.to_thread.run_sync(watcher.poll)
         self._forget(pid)
 

@@ -1,4 +1,10 @@
-"""The job's processes that have loaded the shim: letting them in, and draining their buffers."""
+"""The job's processes that have loaded the shim: letting them in, and draining their buffers.
+
+A process connects as it starts the ROCm runtime, and sends its parcels at once: a trace buffer, the
+driver's descriptors for each GPU, and a description of itself. Until the last has come it is
+*greeting*. One with a buffer is then *traced*: every 10 ms we take what is complete. When it exits
+or execs, or the trace stops, one last pass also takes what was only begun.
+"""
 
 import contextlib
 import errno
@@ -9,7 +15,7 @@ import trio
 
 from tracer.clock import now_ns
 from tracer.errors import remedy
-from tracer.records import Lost
+from tracer.records import HostSettings, Lost
 from tracer.records.batch import Batch
 from tracer.runtime import link
 from tracer.runtime.buffer import Buffer, Reader
@@ -22,6 +28,8 @@ MAX_PROCESSES = 1024  # at once, with those that have yet to introduce themselve
 DRAIN_SECONDS = 0.01
 GREETING_SECONDS = 30
 SINK_PATIENCE_SECONDS = 2
+_OTHER_PARCELS = 3  # than those with descriptors: the buffer, the description and the last
+_MAX_ERRNO = 4096
 
 _Fds = list[tuple[int, int, int]]  # a GPU, a mask and a descriptor
 
@@ -33,6 +41,7 @@ class _Process:
         self.link, self.pid = connection, connection.pid
         self.deadline = trio.current_time() + GREETING_SECONDS
         self.parcels = 0
+        self.description = link.Description(name=None, variables={}, runtime_version=None)
         self.events: _Fds = []
         self.buffer: Buffer | None = None
         self.watching = trio.CancelScope()
@@ -49,7 +58,9 @@ class _Process:
 
 
 class ShimProcesses:
-    """With no `reader` it takes only event descriptors, and with no `kfd` only buffers.
+    """Serves the processes that come to `door`.
+
+    With no `reader` it takes only event descriptors, and with no `kfd` only buffers.
 
     `learn` sees each batch before it is sent, and `on_end` each pid whose records are over.
     """
@@ -67,6 +78,8 @@ class ShimProcesses:
     ) -> None:
         assert feed.pid is not None
         self.arrivals = 0
+        self.sudden_ends = 0  # traced processes that ended without reaching exit()
+        self._runtime_version: str | None = None
         self._feed, self._door, self._reader, self._kfd = feed, door, reader, kfd
         self._counters, self._learn, self._on_end = counters, learn, on_end
         self._job = link.Job(feed.pid)
@@ -107,9 +120,8 @@ class ShimProcesses:
                     await trio.lowlevel.wait_readable(self._door)
                 self._idle = trio.CancelScope()
             for process in list(self._traced):
-                for batch in (
-                    self._last_batches(process) if process.has_ended else self._batches(process)
-                ):
+                take = self._last_batches if process.has_ended else self._batches
+                for batch in take(process):
                     self._feed.send_nowait(batch)
                     await trio.lowlevel.checkpoint()
 
@@ -127,11 +139,14 @@ class ShimProcesses:
                     self._feed.send_nowait(batch)
 
     def _batches(self, process: _Process, *, last: bool = False) -> Iterator[Batch]:
-        if process.buffer and (decoder := self._traced.get(process)):
-            for taken in process.buffer.take(last=last):
-                if batch := decoder.decode(taken):
-                    self._learn(batch)
-                    yield batch
+        decoder = self._traced.get(process)
+        if process.buffer is None or decoder is None:
+            return
+        for taken in process.buffer.take(last=last):
+            batch = decoder.decode(taken)
+            if batch:
+                self._learn(batch)
+                yield batch
 
     def _last_batches(self, process: _Process) -> Iterator[Batch]:
         if process.last_pass is None:
@@ -140,6 +155,8 @@ class ShimProcesses:
         while batch := next(process.last_pass, None):
             yield batch
         if self._traced.pop(process, None):
+            if process.has_ended and process.buffer and not process.buffer.has_exited:
+                self.sudden_ends += 1
             process.close()
             if process.has_ended:
                 self._on_end(process.pid)
@@ -170,18 +187,19 @@ class ShimProcesses:
                 connection.close()
                 self._miss("the records", f"over {MAX_PROCESSES:,} use the GPU at once")
             else:
-                self._greeting.append(process := _Process(connection))
+                process = _Process(connection)
+                self._greeting.append(process)
                 self._greet(process, nursery)
         return True
 
-    def _greet(self, process: _Process, nursery: trio.Nursery) -> None:
-        most = 2 + (len(self._kfd.gpu_ids) if self._kfd else 0)
+    def _receive_parcels(self, process: _Process) -> bool:
+        """Unpack the parcels that have come. Return whether no more are to be expected."""
+        most = _OTHER_PARCELS + (len(self._kfd.gpu_ids) if self._kfd else 0)
         try:
             while process.parcels < most:
-                if not (parcel := process.link.receive()):
-                    if trio.current_time() < process.deadline:
-                        return
-                    break
+                parcel = process.link.receive()
+                if parcel is None:
+                    return trio.current_time() >= process.deadline
                 process.parcels += 1
                 self._unpack(process, parcel)
                 if parcel.kind == link.NO_MORE:
@@ -190,11 +208,26 @@ class ShimProcesses:
             pass
         except ValueError:
             self._tell("refused a process that is not part of the job")
+        return True
+
+    def _announce(self, process: _Process) -> None:
+        """Record who a process is, and which ROCm it uses."""
+        name, variables, version = process.description
+        if self._feed.peers.host:
+            self._feed.peers.host.announce(process.pid, name, variables)
+        if version and version != self._runtime_version:
+            self._runtime_version = version
+            settings = HostSettings(time_ns=now_ns(), settings={"version.runtime": version})
+            self._feed.send_nowait([settings])
+
+    def _greet(self, process: _Process, nursery: trio.Nursery) -> None:
+        if not self._receive_parcels(process):
+            return
         self._greeting.remove(process)
-        self.arrivals += bool(process.parcels)
+        if process.parcels:
+            self.arrivals += 1
+            self._announce(process)
         host = self._feed.peers.host
-        if host and process.parcels:
-            host.announce(process.pid, None, None)
         # An exec keeps the pid, and so the descriptors that we hold for it.
         if process.events and process.pid not in self._with_events:
             if host and self._kfd and self._kfd.wants(process.pid):
@@ -206,7 +239,8 @@ class ShimProcesses:
             os.close(process.events.pop()[2])
         if process.buffer:
             for earlier in self._traced:
-                earlier.has_ended |= earlier.pid == process.pid
+                if earlier.pid == process.pid:  # it has exec'd
+                    earlier.has_ended = True
             self._traced[process] = Decoder(process.pid, self._counters, self._tell)
             nursery.start_soon(self._watch, process)
         else:
@@ -216,25 +250,38 @@ class ShimProcesses:
         with contextlib.ExitStack() as unwanted:
             for fd in parcel.fds:
                 unwanted.callback(os.close, fd)
-            if parcel.kind == link.BUFFER and self._reader and not process.buffer:
-                try:
-                    _raise_unless(len(parcel.fds) == 1, parcel)
-                    process.buffer = Buffer(parcel.fds[0], self._reader)
-                except (OSError, ValueError) as error:
-                    self._miss("the calls, copies and kernels", f"its buffer: {_cause(error)}")
-            elif parcel.kind == link.EVENTS and self._kfd and process.pid not in self._with_events:
-                masks, is_new = self._kfd.masks, all(g != parcel.gpu_id for g, *_ in process.events)
-                try:
-                    is_asked = is_new and parcel.gpu_id in self._kfd.gpu_ids
-                    _raise_unless(is_asked and len(parcel.fds) == len(masks), parcel)
-                except (OSError, ValueError) as error:
-                    # The driver's word for a GPU that this process may not use, and so does not.
-                    if parcel.error != errno.EINVAL:
-                        self._miss("the driver's events", _cause(error))
-                    return
-                pairs = zip(masks, parcel.fds, strict=True)
-                process.events += ((parcel.gpu_id, mask, fd) for mask, fd in pairs)
+            if parcel.kind == link.DESCRIPTION:
+                process.description = link.Description.parse(parcel.text)
+            elif parcel.kind == link.BUFFER:
+                self._take_buffer(process, parcel)
+            elif parcel.kind == link.EVENTS and self._take_events(process, parcel):
                 unwanted.pop_all()
+
+    def _take_buffer(self, process: _Process, parcel: link.Parcel) -> None:
+        if self._reader is None or process.buffer:
+            return
+        try:
+            _raise_unless(len(parcel.fds) == 1, parcel)
+            process.buffer = Buffer(parcel.fds[0], self._reader)
+        except (OSError, ValueError) as error:
+            self._miss("the calls, copies and kernels", f"its buffer: {_cause(error)}")
+
+    def _take_events(self, process: _Process, parcel: link.Parcel) -> bool:
+        """Keep a parcel's descriptors if they are wanted, and return whether they were."""
+        if self._kfd is None or process.pid in self._with_events:
+            return False
+        masks = self._kfd.masks
+        missing_gpus = set(self._kfd.gpu_ids) - {gpu_id for gpu_id, _, _ in process.events}
+        try:
+            _raise_unless(parcel.gpu_id in missing_gpus and len(parcel.fds) == len(masks), parcel)
+        except (OSError, ValueError) as error:
+            # EINVAL is the driver's word for a GPU that this process may not use, and so does not.
+            if parcel.error != errno.EINVAL:
+                self._miss("the driver's events", _cause(error))
+            return False
+        for mask, fd in zip(masks, parcel.fds, strict=True):
+            process.events.append((parcel.gpu_id, mask, fd))
+        return True
 
     async def _serve_events(self, fds: _Fds, pid: int, nursery: trio.Nursery) -> None:
         assert self._kfd
@@ -255,7 +302,7 @@ class ShimProcesses:
 
 
 def _raise_unless(is_right: bool, parcel: link.Parcel) -> None:
-    if 0 < parcel.error < 4096:
+    if 0 < parcel.error < _MAX_ERRNO:
         raise OSError(parcel.error, os.strerror(parcel.error))
     if not is_right:
         raise ValueError("it is not what was asked for")

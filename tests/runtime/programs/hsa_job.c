@@ -1,6 +1,7 @@
 /* usage: hsa_job STEP[:N]...   A job on the HSA runtime that checks its own results.
  * It has one small queue, so a storm fills it. The steps are in `steps`, at the end. */
 #define _GNU_SOURCE
+#include <dlfcn.h>
 #include <fcntl.h>
 #include <hsa/hsa.h>
 #include <hsa/hsa_ext_amd.h>
@@ -24,6 +25,7 @@ static hsa_executable_t executable;
 static uint64_t scale, shift, hang;
 static char *host, *back, *device;
 static const hsa_signal_t none;
+static unsigned queue_size = 64;
 
 static void expect(int holds, const char *what) {
     if (!holds) fprintf(stderr, "hsa_job: failed: %s\n", what), _exit(1);
@@ -67,7 +69,7 @@ static hsa_queue_t *new_queue(void) {
     static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
     hsa_queue_t *made;
     pthread_mutex_lock(&lock);
-    OK(hsa_queue_create(gpu, 64, HSA_QUEUE_TYPE_MULTI, NULL, NULL, UINT32_MAX, UINT32_MAX, &made));
+    OK(hsa_queue_create(gpu, queue_size, HSA_QUEUE_TYPE_MULTI, NULL, NULL, UINT32_MAX, UINT32_MAX, &made));
     pthread_mutex_unlock(&lock);
     return made;
 }
@@ -97,10 +99,15 @@ static void wait_for(hsa_signal_t signal) {
     while (hsa_signal_wait_scacquire(signal, HSA_SIGNAL_CONDITION_EQ, 0, UINT64_MAX, HSA_WAIT_STATE_BLOCKED)) {}
 }
 
-/* With no kernel, a barrier packet. */
-static void submit(hsa_queue_t *q, uint64_t kernel, unsigned width, hsa_signal_t signal) {
-    uint64_t index = hsa_queue_add_write_index_relaxed(q, 1);
-    while (index - hsa_queue_load_read_index_scacquire(q) >= q->size) usleep(20);
+static uint64_t reserve(hsa_queue_t *q, unsigned count) {
+    uint64_t index = hsa_queue_add_write_index_relaxed(q, count);
+    while (index + count - hsa_queue_load_read_index_scacquire(q) > q->size) usleep(20);
+    return index;
+}
+
+/* With no kernel, a barrier packet, which waits for `gate` if there is one. */
+static void fill(hsa_queue_t *q, uint64_t index, uint64_t kernel, unsigned width, hsa_signal_t signal,
+                 hsa_signal_t gate) {
     hsa_kernel_dispatch_packet_t packet = {.header = HSA_PACKET_TYPE_INVALID};
     if (kernel)
         packet = (hsa_kernel_dispatch_packet_t){
@@ -110,8 +117,14 @@ static void submit(hsa_queue_t *q, uint64_t kernel, unsigned width, hsa_signal_t
     packet.completion_signal = signal;
     hsa_kernel_dispatch_packet_t *slot = (hsa_kernel_dispatch_packet_t *)q->base_address + index % q->size;
     *slot = packet;
+    if (!kernel) ((hsa_barrier_and_packet_t *)slot)->dep_signal[0] = gate;
     int type = kernel ? HSA_PACKET_TYPE_KERNEL_DISPATCH : HSA_PACKET_TYPE_BARRIER_AND;
     __atomic_store_n(&slot->header, type | IN_ORDER, __ATOMIC_RELEASE);
+}
+
+static void submit(hsa_queue_t *q, uint64_t kernel, unsigned width, hsa_signal_t signal) {
+    uint64_t index = reserve(q, 1);
+    fill(q, index, kernel, width, signal, none);
     hsa_signal_store_screlease(q->doorbell_signal, index);
 }
 
@@ -127,6 +140,105 @@ static void run_on(hsa_queue_t *q, long n, unsigned width) {
 }
 
 static void kernels(long n) { run_on(queue, n, 0); }
+
+static void resize(long n) {
+    queue_size = n;
+    queue = new_queue();
+}
+
+static void finish_queue(void) {
+    hsa_signal_t end = new_signal(1);
+    submit(queue, 0, 0, end);
+    wait_for(end);
+}
+
+/* Rings once for `count` kernels. Their widths count up, and every other one has a signal. */
+static void submit_numbered(unsigned count) {
+    static unsigned number;
+    static hsa_signal_t counted;
+    if (!counted.handle) counted = new_signal(1 << 30);
+    uint64_t index = reserve(queue, count);
+    for (unsigned i = 0; i < count; i++) fill(queue, index + i, scale, ++number, i % 2 ? none : counted, none);
+    hsa_signal_store_screlease(queue->doorbell_signal, index + count - 1);
+}
+
+static void in_order(long n) {
+    for (long i = 0; i < n; i++) submit_numbered(1);
+    finish_queue();
+}
+
+static void batches(long n) {
+    for (int i = 0; i < 8; i++) submit_numbered(n);
+    finish_queue();
+}
+
+/* Nothing runs until all are submitted, as when the driver has stopped the queue. */
+static void gated(long n) {
+    hsa_signal_t gate = new_signal(1);
+    uint64_t index = reserve(queue, 1);
+    fill(queue, index, 0, 0, none, gate);
+    hsa_signal_store_screlease(queue->doorbell_signal, index);
+    for (long i = 0; i < n; i += 2) submit_numbered(2);
+    hsa_signal_store_screlease(gate, 0);
+    finish_queue();
+}
+
+/* ---- ROCm 10's functions, from next_runtime.c ---- */
+
+/* Asks for a queue of 128 packets with priority `n` and a CU mask, and for one on a copy engine. */
+static void next_queue(long n) {
+    int (*create)(hsa_agent_t, void *, uint32_t) = dlsym(RTLD_DEFAULT, "hsa_amd_queue_create");
+    uint32_t mask = 0xf0f;
+    uint64_t requests[2][12] = {
+        {1, 128 * 64 | (uint64_t)n << 32, [5] = (uintptr_t)&mask, (uint64_t)UINT32_MAX << 32, 32},
+        {1 | 1ull << 32, 4096 | 1ull << 32}};
+    OK(create(gpu, requests, 2));
+    queue = (hsa_queue_t *)requests[0][4];
+    expect(queue->size == 128 && requests[1][4] == 1, "both queues are as asked for");
+}
+
+static void extended(long n) {
+    uint64_t index = reserve(queue, 1);
+    hsa_signal_t done = new_signal(1);
+    struct {
+        uint16_t header;
+        uint8_t format, setup;
+        uint16_t workgroup[4];
+        uint32_t clusters_x;
+        uint16_t clusters_y, clusters_z;
+        uint8_t workgroups[4];
+        uint64_t segments, kernel, arguments, dependency, done;
+    } *slot = (void *)((char *)queue->base_address + index % queue->size * 64);
+    *slot = (__typeof__(*slot)){HSA_PACKET_TYPE_INVALID, 3, 3, {32, 2, 1}, 5, 7, 11, {2, 3, 1},
+                                0, shift, (uintptr_t)host, 0, done.handle};
+    __atomic_store_n(&slot->header, HSA_PACKET_TYPE_VENDOR_SPECIFIC | IN_ORDER, __ATOMIC_RELEASE);
+    hsa_signal_store_screlease(queue->doorbell_signal, index);
+    wait_for(done);
+}
+
+/* One plain copy to the GPU, and then a list of two back. */
+static void batch_copies(long n) {
+    int (*copy)(void *, uint32_t, uint32_t, void *) = dlsym(RTLD_DEFAULT, "hsa_amd_memory_async_batch_copy");
+    hsa_signal_t there = new_signal(1), home = new_signal(1);
+    uint64_t from[] = {(uintptr_t)device, (uintptr_t)device + 512}, to[] = {(uintptr_t)back, (uintptr_t)back + 512};
+    uint64_t agents[] = {cpu.handle, cpu.handle}, sizes[] = {512, 1024};
+    uint64_t requests[2][16] = {
+        {1, there.handle, (uintptr_t)host, cpu.handle, gpu.handle, (uintptr_t)device, 4096},
+        {1 | 2ull << 32, home.handle, (uintptr_t)from, gpu.handle, (uintptr_t)agents, (uintptr_t)to, (uintptr_t)sizes}};
+    memset(host, 7, 4096);
+    OK(copy(requests, 2, 0, NULL));
+    wait_for(home);
+    wait_for(there);
+    expect(back[1535] == 7, "the bytes come back");
+}
+
+static void pin_and_release(long n) {
+    void *memory = aligned_alloc(4096, 8192), *pinned;
+    OK(hsa_amd_memory_lock(memory, 8192, NULL, 0, &pinned));
+    OK(hsa_amd_memory_unlock(memory));
+    OK(hsa_amd_memory_pool_free(device));
+    printf("%lu %lu %lu %lu\n", (uintptr_t)host, (uintptr_t)back, (uintptr_t)device, (uintptr_t)memory);
+}
 
 /* A thread's kernels have its id as their width. */
 static void *shared_queue_thread(void *n) { return run_on(queue, (long)n, gettid()), NULL; }
@@ -208,6 +320,7 @@ static void start_hang(long n) {
 
 static void destroy_hang(long n) { OK(hsa_queue_destroy(second)); }
 static void forever(long n) { pause(); }
+static void crash(long n) { raise(SIGABRT); }
 static void die(long n) { raise(SIGKILL); }
 static void close_all(long n) { for (int fd = 3; fd < 100; fd++) if (lseek(fd, 0, SEEK_CUR) < 0) close(fd); }
 
@@ -237,7 +350,10 @@ static const struct {
     {"copies", copies}, {"shared-copies", copies_on_one_signal}, {"odd-copies", odd_copies},
     {"stuck-copy", stuck_copy}, {"hang", start_hang}, {"destroy-hang", destroy_hang},
     {"die", die}, {"close-sockets", close_all}, {"pause", pause_for_test},
-    {"forever", forever}, {"fork", fork_child}, {"exec", exec_again}, {NULL, NULL},
+    {"forever", forever}, {"fork", fork_child}, {"exec", exec_again}, {"crash", crash},
+    {"resize", resize}, {"in-order", in_order}, {"batches", batches}, {"gated", gated},
+    {"next-queue", next_queue}, {"extended", extended}, {"batch-copies", batch_copies},
+    {"pin", pin_and_release}, {NULL, NULL},
 };
 
 int main(int argc, char **argv) {

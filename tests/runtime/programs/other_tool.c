@@ -1,5 +1,6 @@
 /* Another tool for HSA_TOOLS_LIB. $OTHER_TOOL says what it does:
- * "intercept" counts packets as a profiler would; "root", "core" or "amd" raises that table's version. */
+ * "intercept" counts packets as a profiler would; "root", "core" or "amd" raises that table's version;
+ * "restore" takes away a later tool's hook on making queues, once the job has begun. */
 #include <stdbool.h>
 #include <stdint.h>
 #include <stdio.h>
@@ -26,9 +27,25 @@ static int queue_create(uint64_t agent, uint32_t size, uint32_t type, void *hand
     return status ? status : listen(*out, on_packets, NULL);
 }
 
+static struct table *core_table;
+static void *original_create;
+static int (*iterate_agents)(void *visit, void *data);
+
+static int restore_and_iterate(void *visit, void *data) {
+    core_table->slots[7] = original_create;
+    return iterate_agents(visit, data);
+}
+
 bool OnLoad(struct table *root) {
     const char *what = getenv("OTHER_TOOL");
     struct table *core = root->slots[0], *amd = root->slots[1];
+    if (!strcmp(what, "restore")) {
+        core_table = core;
+        original_create = core->slots[7];
+        iterate_agents = core->slots[5];
+        core->slots[5] = restore_and_iterate;
+        return true;
+    }
     if (strcmp(what, "intercept")) {
         (!strcmp(what, "root") ? root : !strcmp(what, "core") ? core : amd)->major = 9;
         return true;

@@ -71,6 +71,17 @@ struct gpu *gpu_of(handle agent) {
     return NULL;
 }
 
+uint32_t gpu_id_of(handle agent) {
+    struct gpu *gpu = gpu_of(agent);
+    return gpu ? gpu->id : 0;
+}
+
+uint32_t gpu_id_at(const void *pointer) {
+    struct pointer_info info = {.size = sizeof info};
+    if (hsa.pointer_info(pointer, &info, NULL, NULL, NULL)) return NO_U32;
+    return info.type == POINTER_UNKNOWN || info.type == POINTER_PINNED ? 0 : gpu_id_of(info.owner);
+}
+
 /* The runtime's timestamps count CLOCK_BOOTTIME, at that clock's resolution. */
 int64_t system_ns(uint64_t timestamp) {
     if (frequency == 1000000000) return timestamp;

@@ -122,7 +122,7 @@ static int freeze(handle executable, const char *options) {
     else
         forget(objects);
     pthread_mutex_unlock(&lock);
-    hip_check_rival();
+    callbacks_attach(false);
     return status;
 }
 

@@ -7,8 +7,8 @@
 
 #define MAX_RUNNING 16384
 #define CLOCK_SLACK_NS 1000000000
-enum { POINTER_UNKNOWN, POINTER_ALLOCATED, POINTER_PINNED };
 enum { HOST_TO_DEVICE = 1, DEVICE_TO_HOST };
+enum { BATCH_LINEAR, BATCH_BROADCAST, BATCH_SWAP, BATCH_LAST_KNOWN = 5 };
 
 struct copy {
     struct copy *next, **link; /* among all that are running */
@@ -23,21 +23,6 @@ struct copy {
 static struct copy *running;
 static uint32_t running_count;
 static bool timing;
-
-static uint32_t id_of(handle agent) {
-    struct gpu *gpu = gpu_of(agent);
-    return gpu ? gpu->id : 0;
-}
-
-static uint32_t owner_of(const void *pointer) {
-    struct {
-        uint32_t size, type;
-        uint64_t addresses[2], bytes, user_data;
-        handle owner;
-    } info = {.size = sizeof info};
-    if (hsa.pointer_info(pointer, &info, NULL, NULL, NULL)) return NO_U32;
-    return info.type == POINTER_UNKNOWN || info.type == POINTER_PINNED ? 0 : id_of(info.owner);
-}
 
 static uint32_t begin(uint64_t size, uint32_t from, uint32_t to, int64_t time_ns) {
     struct thread *thread = this_thread();
@@ -64,13 +49,19 @@ static void finish(struct copy *copy, int outcome) {
     free(copy);
 }
 
+/* Asked for the times of a copy that has none yet, some builds of the runtime complain on stderr. */
+static bool is_stamped(struct signal *signal) {
+    if (LOAD(&signal->engine_end)) return LOAD(&signal->engine_start);
+    return LOAD(&signal->ticks[0]) && LOAD(&signal->ticks[1]);
+}
+
 /* The stamps tell better than the value, which the job may have set again already. */
 static bool has_finished(const struct copy *copy) {
     if (copy->submitting) return false;
     int64_t value = LOAD(&copy->signal->value);
     if (copy->shared) return value <= 0;
     uint64_t times[2];
-    if (!hsa.copy_time((uintptr_t)copy->signal, times)) {
+    if (is_stamped(copy->signal) && !hsa.copy_time((uintptr_t)copy->signal, times)) {
         int64_t start = system_ns(times[0]), end = system_ns(times[1]);
         if (start > copy->submitted_ns - CLOCK_SLACK_NS && start <= end &&
             end < now_ns() + CLOCK_SLACK_NS && copy->slot != NO_SLOT) {
@@ -163,7 +154,7 @@ static int copy_later(void *to, handle to_agent, const void *from, handle from_a
                       uint32_t count, const handle *after, handle done) {
     struct copy *copy = before_submitting(done, size);
     int status = hsa.copy(to, to_agent, from, from_agent, size, count, after, done);
-    return submitted(status, copy, done, size, id_of(from_agent), id_of(to_agent));
+    return submitted(status, copy, done, size, gpu_id_of(from_agent), gpu_id_of(to_agent));
 }
 
 static int copy_on_engine(void *to, handle to_agent, const void *from, handle from_agent,
@@ -172,7 +163,7 @@ static int copy_on_engine(void *to, handle to_agent, const void *from, handle fr
     struct copy *copy = before_submitting(done, size);
     int status =
         hsa.copy_on_engine(to, to_agent, from, from_agent, size, count, after, done, engine, force);
-    return submitted(status, copy, done, size, id_of(from_agent), id_of(to_agent));
+    return submitted(status, copy, done, size, gpu_id_of(from_agent), gpu_id_of(to_agent));
 }
 
 static int copy_box(void *const *to, const void *to_offset, void *const *from,
@@ -183,14 +174,65 @@ static int copy_box(void *const *to, const void *to_offset, void *const *from,
     int status =
         hsa.copy_box(to, to_offset, from, from_offset, range, agent, direction, count, after, done);
     if (!copy) return status;
-    return submitted(status, copy, done, size, direction == HOST_TO_DEVICE ? 0 : owner_of(*from),
-                     direction == DEVICE_TO_HOST ? 0 : owner_of(*to));
+    return submitted(status, copy, done, size, direction == HOST_TO_DEVICE ? 0 : gpu_id_at(*from),
+                     direction == DEVICE_TO_HOST ? 0 : gpu_id_at(*to));
+}
+
+/* One record stands for a whole operation, since its parts share one signal and so one time. */
+struct batched_copy {
+    struct copy *copy;
+    uint64_t size;
+    uint32_t to;
+};
+
+static struct batched_copy measure(const struct copy_request *request) {
+    struct batched_copy found = {0};
+    if (!request->entries) {
+        found.size = request->size + (request->type == BATCH_SWAP ? request->size_back : 0);
+        found.to = gpu_id_of(request->to_agent);
+        return found;
+    }
+    bool has_one_size = request->type == BATCH_BROADCAST;
+    if (!request->to_agents || !request->sizes) return found; /* the runtime will refuse it */
+    found.to = gpu_id_of(request->to_agents[0]);
+    for (unsigned i = 0; i < request->entries; i++) {
+        found.size += has_one_size ? request->size : request->sizes[i];
+        if (gpu_id_of(request->to_agents[i]) != found.to) found.to = NO_U32;
+    }
+    if (request->type == BATCH_SWAP) found.size *= 2;
+    return found;
+}
+
+static bool is_known(const struct copy_request *request) {
+    if (request->version != 1 || request->type > BATCH_LAST_KNOWN) return false;
+    return request->type <= BATCH_SWAP || !request->entries;
+}
+
+static int copy_batch(const struct copy_request *requests, uint32_t count, uint32_t after_count,
+                      const handle *after) {
+    /* Another version's requests may have another size, so only the first can be looked at. */
+    bool readable = requests && count && requests[0].version == 1;
+    struct batched_copy *batch = readable ? calloc(count, sizeof *batch) : NULL;
+    for (uint32_t i = 0; batch && i < count; i++) {
+        if (is_known(&requests[i])) batch[i] = measure(&requests[i]);
+        batch[i].copy = before_submitting(requests[i].done, batch[i].size);
+    }
+    int status = hsa.copy_batch(requests, count, after_count, after);
+    for (uint32_t i = 0; i < count; i++) {
+        if (batch && is_known(&requests[i]) && requests[i].done)
+            submitted(status, batch[i].copy, requests[i].done, batch[i].size,
+                      gpu_id_of(requests[i].from_agent), batch[i].to);
+        else if (!status && is_recording())
+            ring_lose(&ring, COPY);
+    }
+    free(batch);
+    return status;
 }
 
 /* This one has no signal: it is timed on the host. */
 static int copy_now(void *to, const void *from, size_t size) {
     bool recording = size && to && from && is_recording();
-    uint32_t source = recording ? owner_of(from) : 0, target = recording ? owner_of(to) : 0;
+    uint32_t source = recording ? gpu_id_at(from) : 0, target = recording ? gpu_id_at(to) : 0;
     int64_t start = now_ns();
     uint32_t slot = recording ? begin(size, source, target, start) : NO_SLOT;
     int status = hsa.copy_now(to, from, size);
@@ -212,6 +254,7 @@ void copies_start(void) {
     HOOK(copy, copy_later);
     HOOK(copy_on_engine, copy_on_engine);
     HOOK(copy_box, copy_box);
+    HOOK(copy_batch, copy_batch);
     HOOK(copy_now, copy_now);
     HOOK(time_copies, time_copies);
 }

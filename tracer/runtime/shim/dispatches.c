@@ -7,10 +7,8 @@
 #include <stdlib.h>
 #include <string.h>
 
-#define MAX_PACKETS 7      /* wait, enable, start, the kernel, read, stop, the job's signal */
 #define MAX_OVERLAPPING 256 /* how many unfinished kernels of a queue we look past */
 #define PER_LOCK 32
-#define PATIENCE_NS 2000000000
 
 struct dispatch {
     struct dispatch *next;
@@ -24,7 +22,6 @@ struct dispatch {
     struct entry record;
 };
 
-bool overflow_is_unsafe;
 static uint64_t last_dispatch_id;
 
 static struct signal *signal_at(handle signal) { return (struct signal *)(uintptr_t)signal; }
@@ -74,7 +71,7 @@ static void finish(struct queue *queue, struct dispatch **link, int outcome) {
         ring_finish(&ring, d->slot);
     }
     if (d->reading) counters_end(gpu, d->reading, ran ? record : NULL);
-    if (link == &queue->running) queue->consumed = d->position;
+    if (link == &queue->running) STORE(&queue->consumed, d->position);
     if (!(*link = d->next)) queue->running_end = link;
     queue->stuck = false;
     d->queue = NULL;
@@ -118,14 +115,18 @@ bool dispatches_collect(void) {
     return busy;
 }
 
+bool dispatches_have_room(struct queue *queue) {
+    /* The runtime may add a barrier packet of its own, and keeps a place free for another. */
+    return queue->written - LOAD(&queue->consumed) + MAX_PACKETS + 2 <= queue->public->size;
+}
+
 /* An untraced job waits when the hardware's ring is full. An intercepted queue instead sets packets
  * aside. Before ROCm 6 that can reorder them or hang, and with counters it could put a kernel in line
  * behind one that needs it. So there we keep the job's wait, for as long as the GPU gets on. */
-static void wait_for_room(struct queue *queue) {
+void dispatches_wait_for_room(struct queue *queue) {
     for (int64_t since = 0;;) {
         pthread_mutex_lock(&queue->gpu->lock);
-        bool full = queue->running && !queue->stuck &&
-                    queue->written - queue->consumed + MAX_PACKETS + 2 > queue->public->size;
+        bool full = queue->running && !queue->stuck && !dispatches_have_room(queue);
         if (full && !since) since = now_ns();
         if (full && now_ns() - since > PATIENCE_NS) queue->stuck = true;
         pthread_mutex_unlock(&queue->gpu->lock);
@@ -186,6 +187,19 @@ static unsigned rewrite(struct dispatch *d, const struct packet *packet, bool ma
     return count;
 }
 
+bool is_kernel(const struct packet *packet) {
+    int type = packet->header & PACKET_TYPE, format = packet->vendor_format;
+    if (type != PACKET_VENDOR) return type == PACKET_DISPATCH;
+    return format == FORMAT_EXTENDED_DISPATCH || format == FORMAT_EXTENDED_DISPATCH_WITH_DESCRIPTOR;
+}
+
+static uint32_t work_items(const struct packet *packet, int axis) {
+    if ((packet->header & PACKET_TYPE) == PACKET_DISPATCH) return packet->grid[axis];
+    uint64_t clusters[] = {packet->clusters.x, packet->clusters.y, packet->clusters.z};
+    uint64_t items = clusters[axis] * packet->clusters.workgroups[axis] * packet->workgroup[axis];
+    return items < UINT32_MAX ? items : UINT32_MAX;
+}
+
 static unsigned trace(struct queue *queue, const struct packet *packet, const struct origin *origin,
                       struct packet *out) {
     struct gpu *gpu = queue->gpu;
@@ -197,9 +211,10 @@ static unsigned trace(struct queue *queue, const struct packet *packet, const st
         .dispatch_ns = origin->time_ns, .complete_ns = NO_TIME,
         .queue_id = queue->public->id, .dispatch_id = ADD(&last_dispatch_id, 1) + 1};
     for (int i = 0; i < 3; i++) {
-        record.grid[i] = packet->grid[i];
+        record.grid[i] = work_items(packet, i);
         record.workgroup[i] = packet->workgroup[i];
     }
+    STORE(&ring.header->launches, 0);
     if (packet->completion) signal_used_by(packet->completion, record.dispatch_id);
 
     unsigned count = 0;
@@ -221,20 +236,17 @@ static unsigned trace(struct queue *queue, const struct packet *packet, const st
 }
 
 /* The runtime holds the queue's lock, so `written` is ours. */
-void dispatches_submit(struct queue *queue, const struct packet *packet,
-                       const struct origin *origin, packet_writer write) {
-    struct packet out[MAX_PACKETS];
+unsigned dispatches_rewrite(struct queue *queue, const struct packet *packet,
+                            const struct origin *origin, struct packet out[MAX_PACKETS]) {
     unsigned count = 0;
-    bool recording = is_recording();
-    if (overflow_is_unsafe || (recording && queue->gpu->profile)) wait_for_room(queue);
     /* On an old runtime the signals are also how we know that there is room. */
-    if ((packet->header & PACKET_TYPE) == PACKET_DISPATCH && (recording || overflow_is_unsafe))
+    if (is_kernel(packet) && (is_recording() || quirks.overflow_is_unsafe))
         count = trace(queue, packet, origin, out);
     else if (packet->completion)
         signal_used_by(packet->completion, 0);
-    queue->written += count ? count : 1;
-    write(count ? out : packet, count ? count : 1);
-    if (count) collect_soon();
+    if (!count) out[count++] = *packet;
+    queue->written += count;
+    return count;
 }
 
 void dispatches_abandon(struct queue *queue, bool destroyed) {

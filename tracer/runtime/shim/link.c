@@ -20,6 +20,7 @@
 #include <unistd.h>
 
 #define MAX_MASKS 16
+#define MAX_DESCRIPTION 4096
 #define MAX_ENTRIES (1u << 24)
 #define KFD_SMI_EVENTS _IOWR('K', 0x1f, uint32_t[2])
 
@@ -28,7 +29,7 @@ struct state state;
 static int channel = -1;
 static ino_t channel_inode;
 
-enum { GIVE_BUFFER = 1, GIVE_EVENTS, GIVE_NO_MORE };
+enum { GIVE_BUFFER = 1, GIVE_EVENTS, GIVE_NO_MORE, GIVE_DESCRIPTION };
 struct parcel {
     char secret[32];
     uint32_t kind, gpu_id, error;
@@ -43,8 +44,15 @@ void notice(const char *format, ...) {
     if (LOAD(&state.linked)) ring_log(&ring, LOG_NOTICE, NULL, 0, text);
 }
 
+void report_unseen(int type) {
+    if (!LOAD(&state.linked)) return;
+    if (!ring_log(&ring, LOG_UNSEEN, (uint64_t[]){now_ns(), type}, 2, NULL)) ring_lose(&ring, type);
+}
+
 /* With no tracer to tell, the job's stderr is all there is. It may be full, or a closed pipe. */
 static void say_untraced(const char *why) {
+    /* Without a buffer we were loaded by default and not on request, and then we keep quiet. */
+    if (!secure_getenv(SETTING("ENTRIES"))) return;
     char line[200];
     int size = snprintf(line, sizeof line, "kfd-tracer: %s, so process %d runs on untraced\n", why,
                         (int)getpid());
@@ -148,6 +156,42 @@ static bool give_events(struct parcel parcel) {
     return given;
 }
 
+struct description {
+    struct parcel parcel;
+    char text[MAX_DESCRIPTION]; /* NAME=value, each ending in a NUL */
+    size_t size;
+};
+
+static void describe(struct description *description, const char *name, const char *value) {
+    if (!value) return;
+    size_t room = sizeof description->text - description->size;
+    size_t size = snprintf(description->text + description->size, room, "%s=%.255s", name, value);
+    if (size < room) description->size += size + 1;
+}
+
+/* What the tracer cannot read from outside: /proc has neither a variable that was set after the
+ * process began, nor anything about a process that has already ended. */
+static bool give_description(struct parcel parcel) {
+    struct description description = {.parcel = parcel};
+    description.parcel.kind = GIVE_DESCRIPTION;
+    char text[PATH_MAX] = "";
+    int fd = open("/proc/self/comm", O_RDONLY | O_CLOEXEC);
+    ssize_t size = fd < 0 ? 0 : read(fd, text, 64);
+    if (fd >= 0) close(fd);
+    text[size > 0 ? size - 1 : 0] = 0; /* it ends in a newline */
+    describe(&description, ".name", text);
+    real_path_of_loaded("libhsa-runtime64", text);
+    describe(&description, ".hsa", basename(text));
+    real_path_of_loaded("libamdhip64", text);
+    describe(&description, ".hip", basename(text));
+
+    const char *wanted = secure_getenv(SETTING("VARIABLES"));
+    snprintf(text, sizeof text, "%s", wanted ? wanted : "");
+    for (char *rest, *name = strtok_r(text, " ", &rest); name; name = strtok_r(NULL, " ", &rest))
+        describe(&description, name, getenv(name));
+    return send(channel, &description, sizeof parcel + description.size, MSG_DONTWAIT | MSG_NOSIGNAL) > 0;
+}
+
 /* The job may have closed our descriptor, and the number may now be one of its own. */
 static bool channel_is_ours(void) {
     struct stat status;
@@ -175,7 +219,8 @@ void link_open(void) {
     if (channel >= 0 && !fstat(channel, &status)) channel_inode = status.st_ino;
     socklen_t size = offsetof(struct sockaddr_un, sun_path) + 1 + strlen(name);
     bool given = channel >= 0 && !connect(channel, (struct sockaddr *)&address, size) &&
-                 give_buffer(parcel) && give_events(parcel) && give(&parcel, NULL, 0);
+                 give_buffer(parcel) && give_events(parcel) && give_description(parcel) &&
+                 give(&parcel, NULL, 0);
     if (!given) say_untraced("the tracer has ended or cannot be reached");
     if (!given || !state.linked) link_forget();
 }

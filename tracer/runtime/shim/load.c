@@ -2,7 +2,6 @@
 #include "shim.h"
 
 #include <dlfcn.h>
-#include <link.h>
 #include <signal.h>
 #include <stdlib.h>
 #include <string.h>
@@ -38,29 +37,9 @@ bool start_thread(pthread_t *started, void *(*run)(void *), void *argument) {
     return ok;
 }
 
-struct search {
-    const char *stem;
-    char *path;
-};
-
-static int match_library(struct dl_phdr_info *library, size_t size, void *data) {
-    (void)size;
-    struct search *search = data;
-    const char *name = library->dlpi_name ? basename(library->dlpi_name) : "";
-    if (strstr(name, search->stem)) search->path = strdup(library->dlpi_name);
-    return search->path != NULL;
-}
-
-void *open_loaded(const char *stem) {
-    struct search search = {stem, NULL};
-    dl_iterate_phdr(match_library, &search);
-    void *library = search.path ? dlopen(search.path, RTLD_LAZY | RTLD_NOLOAD) : NULL;
-    free(search.path);
-    return library;
-}
-
 bool collect(void) {
     if (!LOAD(&state.hooked)) return false;
+    callbacks_keep();
     bool kernels = dispatches_collect();
     return copies_collect() || kernels;
 }
@@ -101,6 +80,7 @@ static void *run_collector(void *unused) {
         if (now - checked_at > CHECK_EVERY_NS) {
             checked_at = now;
             link_check();
+            if (is_recording()) callbacks_attach(false);
         }
         pthread_mutex_lock(&collector.lock);
         struct timespec until;
@@ -146,10 +126,18 @@ static void stop_collector(void) {
     if (was_running) pthread_timedjoin_np(collector.thread, NULL, &until);
 }
 
+static void on_exit_of_process(void) {
+    if (LOAD(&state.linked)) STORE(&ring.header->exited, 1);
+    stop_collector();
+}
+
 /* The runtime does not survive a fork. A child that starts it afresh is linked afresh. */
 static void leave_parent(void) {
+    libraries_unlock();
     link_forget();
     hip_forget();
+    ranges_forget();
+    callbacks_forget();
     state.hooked = collector.running = false;
     state.forked = true;
     state.forks++;
@@ -159,15 +147,15 @@ static void leave_parent(void) {
 /* HIP calls this too, and may be loaded only after something else has started the runtime. */
 static int init(void) {
     int status = hsa.init();
-    if (!status && is_recording()) hip_attach();
+    if (!status && is_recording()) callbacks_attach(true);
     return status;
 }
 
 static void stay_loaded(void) {
     Dl_info self;
     if (dladdr(&collector, &self)) dlopen(self.dli_fname, RTLD_LAZY | RTLD_NOLOAD | RTLD_NODELETE);
-    pthread_atfork(NULL, NULL, leave_parent);
-    atexit(stop_collector);
+    pthread_atfork(libraries_lock, libraries_unlock, leave_parent);
+    atexit(on_exit_of_process);
 }
 
 EXPORT bool OnLoad(struct table *root, uint64_t version, uint64_t failures, const char **failed) {
@@ -181,16 +169,17 @@ EXPORT bool OnLoad(struct table *root, uint64_t version, uint64_t failures, cons
     }
     loaded_before = true;
     if (!is_recording() || !tables_read(root)) return true;
-    overflow_is_unsafe = root->major < 2;
     agents_start();
     counters_start();
     code_start();
     signals_start();
     copies_start();
     queues_start();
+    stacks_start();
+    allocations_start();
     HOOK(init, init);
     STORE(&state.hooked, true);
-    hip_attach();
+    callbacks_attach(true);
     start_collector();
     return true;
 }
@@ -200,7 +189,6 @@ EXPORT void OnUnload(void) {
     if (!LOAD(&state.hooked)) return;
     stop_collector();
     collect();
-    hip_check_rival();
     STORE(&state.hooked, false);
     queues_stop();
     dispatches_stop();

@@ -84,12 +84,13 @@ static void log_bytes(struct ring *ring, const void *data, size_t size) {
     ring->log_head += size;
 }
 
-bool ring_log(struct ring *ring, int type, const uint64_t *words, size_t count, const char *text) {
+static bool log_within(uint64_t limit, struct ring *ring, int type, const uint64_t *words,
+                       size_t count, const char *text) {
     size_t length = text ? strnlen(text, RING_MAX_TEXT) : 0;
     struct message message = {sizeof message + 8 * count + length, type, count};
     pthread_mutex_lock(&ring->log_lock);
     uint64_t used = ring->log_head - LOAD(&ring->header->log_tail);
-    bool fits = used <= RING_LOG_BYTES && message.size <= RING_LOG_BYTES - used;
+    bool fits = used <= limit && message.size <= limit - used;
     if (fits) {
         log_bytes(ring, &message, sizeof message);
         log_bytes(ring, words, 8 * count);
@@ -98,6 +99,15 @@ bool ring_log(struct ring *ring, int type, const uint64_t *words, size_t count, 
     }
     pthread_mutex_unlock(&ring->log_lock);
     return fits;
+}
+
+bool ring_log(struct ring *ring, int type, const uint64_t *words, size_t count, const char *text) {
+    return log_within(RING_LOG_BYTES, ring, type, words, count, text);
+}
+
+bool ring_log_frequent(struct ring *ring, int type, const uint64_t *words, size_t count,
+                       const char *text) {
+    return log_within(RING_LOG_BYTES / 4 * 3, ring, type, words, count, text);
 }
 
 /* ---- the tracer's side: it copies first, and then looks only at its copy ---- */

@@ -32,9 +32,13 @@
 
 /* A reserved entry is still invalid to the reader, but no other thread can have it. */
 enum { INVALID, RESERVED, BEGUN, COMPLETE };
-enum { API_CALL, COPY, KERNEL, ENTRY_TYPES, LOST_COUNTERS = ENTRY_TYPES, LOST_CODE, LOST_TYPES };
+enum { API_CALL, COPY, KERNEL, ENTRY_TYPES };
+enum { LOST_COUNTERS = ENTRY_TYPES, LOST_CODE, LOST_MARK, LOST_ALLOCATION, LOST_TYPES };
 enum { OUTCOME_COMPLETE = 0, OUTCOME_OPEN = 1, OUTCOME_ORPHANED = 3 };
-enum { LOG_NOTICE = 1, LOG_NAME, LOG_LOAD, LOG_UNLOAD, LOG_SYMBOL, LOG_COUNTERS };
+enum {
+    LOG_NOTICE = 1, LOG_NAME, LOG_LOAD, LOG_UNLOAD, LOG_SYMBOL, LOG_COUNTERS, LOG_UNSEEN,
+    LOG_RANGE_BEGIN, LOG_RANGE_END, LOG_ALLOCATION, LOG_FREE, LOG_MAPPING,
+};
 
 struct ring_header {
     uint64_t lost[LOST_TYPES];
@@ -45,6 +49,8 @@ struct ring_header {
     uint64_t log_tail;
     _Alignas(64) uint64_t next_run;
     _Alignas(64) uint64_t log_head;
+    _Alignas(64) uint64_t launches; /* HIP calls that launch, since the last kernel that we saw */
+    uint64_t exited;                /* the process has reached exit() */
 };
 
 struct entry {
@@ -97,6 +103,9 @@ void ring_init(struct ring *ring, void *memory, uint32_t count);
 /* Never waits. With no room it counts a loss and gives NO_SLOT. */
 uint32_t ring_reserve(struct ring *ring, struct run *run, int type);
 bool ring_log(struct ring *ring, int type, const uint64_t *words, size_t count, const char *text);
+/* The same for what a job can do in a loop. It leaves a quarter of the log to the other messages. */
+bool ring_log_frequent(struct ring *ring, int type, const uint64_t *words, size_t count,
+                       const char *text);
 
 static inline void ring_begin(struct ring *r, uint32_t slot) { STORE(&r->states[slot], BEGUN); }
 static inline void ring_finish(struct ring *r, uint32_t slot) { STORE(&r->states[slot], COMPLETE); }
