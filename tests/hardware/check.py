@@ -1,7 +1,8 @@
 """Check kfd-tracer on a real AMD GPU, and print a result to send us: `nox -s hardware`.
 
 It records workload.py with XNACK off and on, and compares the report's totals with the driver's
-counters. It needs the HIP runtime, and no root. The exit status is 1 if something differs.
+counters. It needs the HIP runtime. As root, it also checks that the probes name the workload's own
+madvise as the cause of its stalls. The exit status is 1 if something differs.
 """
 
 import argparse
@@ -14,6 +15,8 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
+
+import attrs
 
 import tracer
 from tracer import records
@@ -48,7 +51,7 @@ def obstacle():
     try:
         device.driver_version()
     except OSError as error:
-        return device.refusal(error)
+        return str(device.open_error(error))
     return None
 
 
@@ -83,14 +86,50 @@ def compare(process, counters, page_size, lost):
     return [(*row[:3], verdict(*row[1:], lost)) for row in rows]
 
 
-def totals(path, until_ns):
+def totals(report):
     """The report's figures for the workload, which is the only process in the recording."""
-    command = [*KFD_TRACER, "report", "--json", "--until", f"{until_ns}ns", str(path)]
-    report = json.loads(subprocess.run(command, capture_output=True, check=True).stdout)
     names = "stalls", "stalled_ns", "faults", "bytes_to_gpu", "bytes_to_host"
-    found = {name: [process[name] for process in report["processes"]] for name in names}
+    found = {name: [getattr(process, name) for process in report.processes] for name in names}
     # With no process at all they are zero: a trace that missed everything must differ.
     return {name: None if None in values else sum(values) for name, values in found.items()}
+
+
+def probes_verdict(method, stalls, causes, pid):
+    """Every stall should have a cause, and some should be the madvise that `pid` called."""
+    if method is None:
+        return UNKNOWN
+    if not stalls:
+        return UNUSED
+    is_named = any((each.cause, each.culprit_pid) == ("madvise", pid) for each in causes)
+    return AGREES if is_named and sum(each.stalls for each in causes) >= stalls else DIFFERS
+
+
+def judge_probes(header, report):
+    settings = header.settings["causes"]
+    causes = [cause for process in report.processes for cause in process.causes]
+    found = probes_verdict(settings["method"], totals(report)["stalls"], causes, header.pid)
+    if settings["method"] is None:
+        print(f"  probes: none, because {settings['cause']}: {found}")
+    else:
+        named = ", ".join(f"{each.stalls} by {each.cause}" for each in causes) or "no cause"
+        print(f"  probes: {settings['method']} on {', '.join(settings['probes'])}")
+        print(f"  causes: {named}: {found}")
+    return found
+
+
+def judge_versions(versions):
+    """A real driver gives its firmware's versions, so a report that has none has missed them."""
+    found = AGREES
+    if versions.kernel != os.uname().release or versions.tracer != VERSION:
+        found = DIFFERS
+    elif not versions.firmware:
+        found = UNKNOWN if is_a_rig() else DIFFERS
+    print(f"  versions: {printable(json.dumps(attrs.asdict(versions)))}: {found}")
+    return found
+
+
+def is_a_rig():
+    return os.path.exists("/dev/kfd-inject") or "ROCM_RIG_SYSFS" in os.environ
 
 
 def run(library, xnack, folder):
@@ -125,11 +164,18 @@ def judge(path, result):
     for text in unknown[:10]:
         print(f"  a line that was NOT UNDERSTOOD: {printable(text)}")
     lost = any(isinstance(r, records.Lost) and r.where == "driver" for r in everything)
-    ours = totals(path, found["time_ns"] - header.start_ns)
+    with tracer.read(path, until=f"{found['time_ns'] - header.start_ns}ns") as recording:
+        report = tracer.analysis.analyse(recording)
+    ours = totals(report)
     rows = compare(ours, found["counters"] or {}, header.page_size, lost or kinds["dropped"])
     for row in [("", "ours", "driver's", ""), *rows]:
         print("  {:<14} {:>10} {:>10}  {}".format(*("?" if x is None else x for x in row)).rstrip())
-    return [row[3] for row in rows] + [DIFFERS] * bool(unknown)
+    verdicts = [row[3] for row in rows]
+    verdicts.append(judge_probes(header, report))
+    # Versions that agree prove nothing about events, so they can only fail the check.
+    if judge_versions(report.hosts[0].versions) == DIFFERS or unknown:
+        verdicts.append(DIFFERS)
+    return verdicts
 
 
 def main():
@@ -144,7 +190,7 @@ def main():
         print("skipped: libamdhip64 was not found; set ROCM_PATH, or give --library")
         return 0
     gpus = topology.list_gpus()
-    if os.path.exists("/dev/kfd-inject") or "ROCM_RIG_SYSFS" in os.environ:
+    if is_a_rig():
         print("SIMULATED: this is a test rig, and says nothing about hardware")
     print(f"kfd-tracer {VERSION} {'with' if native.MODULE else 'without'} its C part")
     print("Linux {}, KFD {}.{}".format(os.uname().release, *device.driver_version()))

@@ -41,15 +41,25 @@ int hipMemset(void *pointer, int value, size_t size)
 		      "migrate_end from=53912 trigger=2 addr=%lu size=%zu\n", pointer, size);
 }
 
+/* From here on, the workload's own madvise stops its queues, through the kernel's real notifier. */
+static int memory = -1;
+
+int hipHostRegister(void *pointer, size_t size)
+{
+	memory = open("/dev/kfd-memory", O_WRONLY);
+	return dprintf(memory, "userptr %lu %zu\n", (unsigned long)pointer, size) < 0;
+}
+
+int hipHostUnregister(void)
+{
+	return close(memory) < 0;
+}
+
+/* A real copy would wait for the queues to be restored. The rig counts that time when it ends. */
 int hipMemcpy(void)
 {
-	int failed = inject("evict trigger=1\nevict trigger=1 gpu=1\n", NULL, 0);
-
-	usleep(100000);
-	return failed || inject("restore\nrestore gpu=1\n", NULL, 0);
+	return usleep(500000) < 0;
 }
 
 int hipMemPrefetchAsync(void) { return 0; }
 int hipDeviceSynchronize(void) { return 0; }
-int hipHostRegister(void) { return 0; }
-int hipHostUnregister(void) { return 0; }
