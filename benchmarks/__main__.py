@@ -9,7 +9,7 @@ from pathlib import Path
 
 from benchmarks.harness import ROOT, Bench
 
-AREAS = ("speed", "loss", "host", "perf", "report", "runtime", "marks", "export", "fleet")
+AREAS = ("peers", "speed", "loss", "host", "perf", "report", "runtime", "marks", "export", "fleet")
 BY_HAND = ("soak",)
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks")
