@@ -12,12 +12,13 @@ from support import cli, recordings
 from support.recordings import GPU0, GPU1
 from tracer import Batch, Gpu, records
 from tracer.kfd.pairing import Pairers
-from tracer.views.top.board import Board
+from tracer.views.top.board import MAX_LIVE_PROCESSES, Board
 from tracer.views.top.cells import Look
 from tracer.views.top.frame import ORDERS, VIEWS, Choices, render
 from tracer.views.top.history import KEPT, Figures, History
 
 S = 10**9
+WIDE = os.environ | {"COLUMNS": "120"}
 HOSTILE = [
     "\x1b[2J\x1b]0;x\x07",
     "[bold]a\nb\r",
@@ -213,3 +214,65 @@ def test_bad_input_is_one_line(tmp_path):
     assert "50ms to 1h" in cli("top", "--interval", "0", status=2).stderr
     done = cli("top", "--from", tmp_path / "none", status=1)
     assert done.stdout == "" and "none" in done.stderr
+
+
+def test_a_stall_whose_end_was_lost_counts_and_its_time_is_a_lower_bound():
+    scene = Scene()
+    scene.add(
+        process(), evict(1), records.Lost(time_ns=2 * S, where="driver"), evict(3), restore(4)
+    )
+    assert re.search(r" 2 +≥1 s ", scene.row(42, 5, width=120))
+
+
+def test_an_incident_is_listed_with_its_date_and_pci_address():
+    scene = Scene(gpus=(Gpu(gpu_id=GPU0, pci_address="0000:0a:00.0"),))
+    line = "amdgpu 0000:0a:00.0: amdgpu: MES failed to respond to msg=REMOVE_QUEUE"
+    scene.add(records.KernelLog(time_ns=S, text=line))
+    scene.add(records.ResetEnd(time_ns=2 * S, gpu_id=GPU0, sequence=1))
+    frame = " ".join(scene.frame(3).split())
+    assert len(re.findall(r"2027-01-1\d \S+ \S+ \D*GPU 0000:0a:00.0", frame)) == 2
+    assert "stopped answering" in frame and scene.row(GPU0, 3).endswith("1 reset")
+
+
+def test_many_incidents_leave_room_for_the_tables_and_all_reach_a_pipe():
+    scene = Scene()
+    scene.add(process(), records.Lost(time_ns=0, where="driver"))
+    for n in range(30):
+        scene.add(records.ResetEnd(time_ns=n * 100 * S, gpu_id=GPU0, sequence=n))
+    frame = scene.frame(1)
+    assert "train" in frame and "earlier incidents" in frame and "lower bounds" in frame
+    lines = render(scene.board, Look(width=120, is_summary=True), Choices())
+    assert sum("was reset" in line.text for line in lines) == 30
+
+
+def test_a_stall_shows_its_cause_culprit_and_site_and_a_worker_its_rank():
+    scene = Scene()
+    python = {"python_file": "/src/data.py", "python_function": "load", "python_line": 88}
+    python |= {"user_stack": (1,), "user_files": ("/usr/bin/python3",)}
+    python |= {"user_offsets": (1,), "user_build_ids": ("",)}
+    cause = records.StallCause(time_ns=S, pid=42, cause="fork", culprit_pid=42, **python)
+    scene.add(process(rank=5), cause, evict(1))
+    assert re.search(r"42 train +5 .*for 2.0 s \(fork\)", scene.row(42, 3, width=200))
+    sentence = "train (42) is stopped by fork by the process itself, at load (data.py:88)."
+    assert sentence in scene.frame(3)
+    scene.add(restore(4))
+    assert "was last stopped by fork" in scene.frame(5)
+
+
+def test_time_between_recordings_was_not_traced(tmp_path):
+    for name, start in ("a", 0), ("b", 1000):
+        header = recordings.header(trace_id=name, start_ns=start * S)
+        found = [process(start_ns=0), evict(start + 1), restore(start + 6)]
+        recordings.write(tmp_path / f"{name}.msgpack", found, header, (start + 10) * S)
+    output = cli("top", "--from", tmp_path, env=WIDE).stdout
+    assert "over all 20 s" in output and re.search(r" 42 train +50% .* 2 +10 s ", output)
+
+
+def test_a_folder_shows_every_host_and_more_processes_than_a_live_view_keeps(tmp_path):
+    for host in range(16):
+        pids = range(100, 100 + MAX_LIVE_PROCESSES // 12)
+        found = [each for pid in pids for each in (evict(pid, pid), restore(pid + 0.5, pid))]
+        header = recordings.header(host=f"node{host:02}", trace_id=str(host))
+        recordings.write(tmp_path / f"{host}.msgpack", found, header, 200 * S)
+    summary = cli("top", "--from", tmp_path, env=WIDE).stdout.partition("over all")[2]
+    assert len(re.findall(r"^node\d\d +1\d\d .* 500 ms", summary, re.M)) == 16 * len(pids)

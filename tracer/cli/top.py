@@ -47,7 +47,7 @@ def command(table: TableOptions, target: TargetOptions, fleet: FleetOptions) -> 
     is_local = target.source is None
     is_remote = is_broker_url(target.source)
     screen = choose_screen(has_command=plan.target == "command", reads_stdin=target.source == "-")
-    top = Top(screen, interval_ns=table.interval_ns, is_local=is_local, joined_late=is_remote)
+    top = Top(screen, interval_ns=table.interval_ns, is_local=is_local)
     plan.sinks.append(top)
     LOGGER.addHandler(top.warnings)
     replay = None

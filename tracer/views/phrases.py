@@ -1,14 +1,12 @@
 """Phrases that several views share. They may hold outside text, which the view makes harmless."""
 
-from collections.abc import Iterable, Mapping
-from typing import Any, Protocol
+from collections.abc import Iterable
+from typing import Protocol
 
 from tracer.analysis import wording
 from tracer.analysis.report.results import RangeAllocation, Site
-from tracer.text import format_size, printable
+from tracer.text import SECOND_NS, format_date, format_size, printable
 
-_MAX_MARK_VALUES = 4
-_MAX_VALUE_LENGTH = 40
 _MEMORY = {
     "device": "GPU memory",
     "managed": "managed memory",
@@ -52,14 +50,14 @@ def incident(found: AnyIncident) -> str:
     return sentence
 
 
-def mark(name: str, values: Mapping[str, Any]) -> str:
-    """Return a mark as "step 7" if it has only a number, and otherwise as "request id=a1 n=3"."""
-    if list(values) == ["number"]:
-        words = [str(values["number"])]
-    else:
-        words = [f"{key}={value}" for key, value in values.items()]
-    shown = (wording.shorten(word, _MAX_VALUE_LENGTH) for word in words[:_MAX_MARK_VALUES])
-    return " ".join([name, *shown])
+def moment(unix_ns: int | None, stamp: str | None, time_ns: int | None) -> str:
+    """Return a date or, failing that, a log's own spelling of it, or the time since boot."""
+    known = format_date(unix_ns) or stamp
+    if known:
+        return known
+    if time_ns is None:
+        return "time unknown"
+    return f"{time_ns / SECOND_NS:.3f} s after boot"  # the number that dmesg would show
 
 
 def memory(size_bytes: int, kind: str) -> str:

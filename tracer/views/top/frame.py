@@ -1,35 +1,37 @@
-"""One frame of `top`: lines of harmless text that fit the screen, each with a style."""
+"""One frame of `top`: lines of harmless text that fit the screen, each with a style.
 
+From the top there are a title, the processes, the GPUs, sentences, and the keys. The sentences get
+at most a third of a screen, and the two tables share what is left.
+"""
+
+import sys
 import textwrap
 from collections.abc import Callable, Sequence
-from typing import Literal, NamedTuple
 
 import attrs
 
-from tracer.analysis.live import LiveProcess
-from tracer.text import format_duration, plural, printable
-from tracer.views.top import cells
-from tracer.views.top.board import Board, Row, events_known
-from tracer.views.top.cells import Look
-from tracer.views.top.history import Figures
+from tracer.text import SECOND_NS, format_duration, format_share, plural
+from tracer.views.phrases import harmless
+from tracer.views.style import BLANK, Line, Style
+from tracer.views.top import cells, columns, remarks
+from tracer.views.top.board import Board, Row
+from tracer.views.top.cells import Look, Rated
 
-Style = Literal["plain", "title", "heading", "alarm", "faint"]
-Rated = tuple[Row, Figures]
-
-EXITED_STAYS_NS = 10 * 10**9
+EXITED_STAYS_NS = 10 * SECOND_NS
 VIEWS = ("both", "processes", "GPUs")
-ORDERS: dict[str, Callable[[Row, Figures], tuple[float, ...]]] = {
-    "stalled": lambda row, rates: (_is_stopped(row), rates.stalled_ns, rates.faults),
-    "faults": lambda row, rates: (rates.faults,),
-    "moved": lambda row, rates: (rates.bytes_to_gpu + rates.bytes_to_host,),
-    "pid": lambda row, rates: (),
+ORDERS: dict[str, Callable[[Rated], tuple[float, ...]]] = {
+    "stalled": lambda it: (cells.is_stopped(it.row), it.rates.stalled_ns, it.rates.faults),
+    "faults": lambda it: (it.rates.faults,),
+    "moved": lambda it: (it.rates.moved_bytes,),
+    "pid": lambda it: (),
 }
-_CELL = 10  # a GPU's width in the grid
-
-
-class Line(NamedTuple):
-    text: str
-    style: Style = "plain"
+_GRID_CELL = 10  # a GPU's width in the grid
+_FEW_GPUS = 8  # so many get a row each, even if processes then have to scroll
+_LOW_SCREEN = 12  # lines
+_MAX_SENTENCE = 1000  # characters
+_MAX_HOST_NAME = 20
+_INCIDENTS_IN_A_PIPE = 10  # in each frame; the summary has all
+_UNLIMITED = sys.maxsize // 8
 
 
 @attrs.define
@@ -41,144 +43,174 @@ class Choices:
     scroll: int = 0
 
 
-def _is_stopped(row: Row) -> bool:
-    return row.subject.totals.stopped_ns is not None
+def render(
+    board: Board, look: Look, choices: Choices, *, notices: Sequence[str] = (), keys: str = ""
+) -> list[Line]:
+    """Return a frame. With `keys`, it fills the screen, and those are its last line."""
+    rows = [row for row in board.processes if look.is_summary or not _has_long_exited(row)]
+    processes = _sorted([cells.rate(row, look) for row in rows], choices.order)
+    height = look.height or _UNLIMITED
+    head = [
+        Line(_title(board, look, len(processes)), "strong"),
+        *remarks.host_activity(board, look),
+    ]
+    if keys and len(head) == 1 and height > _LOW_SCREEN:
+        head.append(BLANK)  # so that the table does not jump when the host gets busy
+    foot = _sentences(board, processes, look, notices, room=height // 3)
+    if keys:
+        foot.append(Line(keys, "aside"))
+    room = max(height - len(head) - len(foot), 1)
+    body = _Tables(board, look, choices).lines(processes, room)[:room]
+    if keys:
+        body += [BLANK] * (room - len(body))
+    return [
+        Line(cells.fit(text.rstrip(), look.width, look).rstrip(), style)
+        for text, style in [*head, *body, *foot][:height]
+    ]
 
 
-def _exit_ns(row: Row) -> int | None:
-    return row.subject.exit_ns if isinstance(row.subject, LiveProcess) else None
+def _has_long_exited(row: Row) -> bool:
+    exit_ns = cells.exit_time(row)
+    return exit_ns is not None and row.now_ns - exit_ns >= EXITED_STAYS_NS
 
 
 def _sorted(rows: Sequence[Rated], order: str) -> list[Rated]:
-    by_number = sorted(
-        rows, key=lambda pair: (pair[0].subject.header.host or "", cells.number(pair[0]))
-    )
-    return sorted(by_number, key=lambda pair: ORDERS[order](*pair), reverse=True)
+    by_name = sorted(rows, key=lambda it: (it.row.subject.header.host or "", cells.number(it.row)))
+    return sorted(by_name, key=ORDERS[order], reverse=True)
 
 
 def _title(board: Board, look: Look, processes: int) -> str:
     headers = list(board.headers.values())
-    parts = ["SIMULATED"] if any(header.simulated for header in headers) else []
+    parts = ["top"]
+    if any(header.simulated for header in headers):
+        parts.append("SIMULATED")
     if len(headers) > 1:
         parts.append(plural(len(headers), "host"))
     elif headers and headers[0].host:
-        parts.append(headers[0].host[:20])
+        parts.append(headers[0].host[:_MAX_HOST_NAME])
     parts += plural(processes, "process", "processes"), plural(len(board.gpus), "GPU")
-    window_ns = board.elapsed_ns
-    if not look.is_summary:
-        window_ns = min(window_ns, cells.WINDOW * look.interval_ns)
-    which = "all" if look.is_summary else "the last"
-    return "  ".join(["top", *parts, f"over {which} {format_duration(window_ns)}"])
+    if look.is_summary:
+        parts.append(f"over all {format_duration(board.elapsed_ns)}")
+    else:
+        window_ns = min(board.elapsed_ns, cells.WINDOW * look.interval_ns)
+        parts.append(f"over the last {format_duration(window_ns)}")
+    return "  ".join(parts)
 
 
-def _activity(board: Board, look: Look) -> list[Line]:
-    """The counters of the host's memory management that rose fastest just now."""
-    activity = board.activity
-    if look.is_summary or len(board.headers) != 1 or not activity or not activity.vmstat:
-        return []
-    risen = sorted(activity.vmstat.items(), key=lambda pair: -pair[1])
-    seconds = max(activity.interval_ns, 1) / 1e9
-    text = ", ".join(f"{name} {cells.count(rise / seconds)}/s" for name, rise in risen[:3])
-    is_fresh = board.newest_ns - (activity.time_ns or 0) < 2 * max(look.interval_ns, 10**9)
-    return [Line(f"host: {text}", "faint")] if is_fresh else []
-
-
-def _remarks(board: Board, look: Look, notices: Sequence[str]) -> list[str]:
-    remarks = []
-    if board.losses:
-        gaps = plural(board.losses, "place")
-        remarks.append(f"Events may be missing in {gaps}, so the figures are lower bounds.")
-    if board.forgotten:
-        remarks.append(f"{plural(board.forgotten, 'older process', 'older processes')} left out.")
-    if any(row.from_counters for row in board.processes):
-        remarks.append("From counters: a stall shows only when it ends. Root sees it at once.")
-    return [*remarks, *notices]
-
-
-def _nobody(board: Board) -> str:
-    headers = list(board.headers.values())
-    if not headers:
-        return "Nothing has arrived yet."
-    if not board.gpus and not any(map(events_known, headers)):
-        return "No AMD GPU can be seen here: kfd-tracer doctor says why."
-    return "No process has used a GPU so far."
-
-
-def _table(
-    rows: Sequence[Rated], look: Look, room: int, scroll: int, *, hosts: bool, of_gpus: bool
+def _sentences(
+    board: Board, processes: Sequence[Rated], look: Look, notices: Sequence[str], room: int
 ) -> list[Line]:
-    columns = cells.choose_columns(look, hosts=hosts)
-    lines = [Line(cells.heading(columns, look, of_gpus=of_gpus), "heading")]
-    shown = rows if len(rows) < room else rows[scroll : scroll + max(room - 2, 1)]
-    for row, rates in shown:
-        style: Style = "alarm" if _is_stopped(row) else "faint" if _exit_ns(row) else "plain"
-        lines.append(Line(cells.line(row, rates, columns, look), style))
-    if len(shown) < len(rows):
-        lines.append(Line(f"{scroll + 1} to {scroll + len(shown)} of {len(rows):,}", "faint"))
-    return lines[:room]
+    """Return the lines below the tables. Incidents and causes leave room for the caveats."""
+    caveats = _wrap([*remarks.caveats(board), *map(Line, notices)], look)
+    causes = _wrap(list(remarks.causes(board, processes)), look)
+    reserved = min(len(caveats), room // 3)
+    incidents = _latest(
+        remarks.incidents(board), look, room - reserved - min(len(causes), room // 4)
+    )
+    return [*[*incidents, *causes][: room - reserved], *caveats][:room]
 
 
-def _grid(gpus: Sequence[Rated], look: Look, room: int) -> list[Line]:
-    """Many GPUs in few lines. If even so they do not fit, the most stalled ones."""
-    across = max((look.width + 1) // _CELL, 1)
-    title = "GPUs and time stalled (! stopped now, * faulting or migrating)"
-    if len(gpus) > (most := across * max(room - 1, 0)):
-        title = f"The worst {most} of {len(gpus):,} {title}"
-        gpus = _sorted(gpus, "stalled")[:most]
-    texts = []
-    for row, rates in gpus:
-        mark = "!" if _is_stopped(row) else "*" if any(rates[1:]) else " "
-        share = cells.percent(rates.stalled_ns / 1e9)[:3] if "stalls" in row.known else "?"
-        texts.append(f"{cells.number(row):>5}{mark}{share:>3}")
-    rows = (" ".join(texts[start : start + across]) for start in range(0, len(texts), across))
-    lines = [Line(text, "alarm" if "!" in text else "plain") for text in rows]
-    return [Line(title, "heading"), *lines][:room]
+def _latest(incidents: list[Line], look: Look, room: int) -> list[Line]:
+    """Return as many of the latest incidents as fit, and how many earlier ones do not."""
+    most = min(len(incidents), room if look.is_summary else _INCIDENTS_IN_A_PIPE)
+    for shown in range(most, 0, -1):
+        lines = _wrap(incidents[-shown:], look)
+        if shown < len(incidents):
+            earlier = plural(len(incidents) - shown, "earlier incident")
+            lines.insert(0, Line(f"{earlier}: kfd-tracer report lists them all.", "aside"))
+        if len(lines) <= room:
+            return lines
+    return incidents[-1:]
 
 
-def _body(
-    board: Board, processes: list[Rated], look: Look, choices: Choices, room: int
-) -> list[Line]:
-    gpus = [(row, cells.rate(row, look)) for row in board.gpus]
-    hosts = len(board.headers) > 1
-    below: list[Line] = []
-    if choices.view == "both" and gpus:
-        left = room - 1 - max(min(len(processes), room // 3), 1) - 1
-        if len(gpus) < left and len(gpus) + len(processes) < max(room - 2, len(processes) + 9):
-            below = _table(gpus, look, left, 0, hosts=hosts, of_gpus=True)
-        elif left > 1:
-            below = _grid(gpus, look, left)
-        below = [Line(""), *below] if below else []
-    of_gpus = choices.view == "GPUs"
-    rows, room = _sorted(gpus if of_gpus else processes, choices.order), room - len(below)
-    most = len(rows) - max(room - 2, 1) if len(rows) >= room else 0
-    choices.scroll = max(min(choices.scroll, most), 0)
-    above = _table(rows, look, room, choices.scroll, hosts=hosts, of_gpus=of_gpus)
-    return [*above, *([] if rows else [Line(_nobody(board))]), *below]
-
-
-def render(
-    board: Board, look: Look, choices: Choices, *, notices: Sequence[str] = (), keys: str = ""
-) -> list[Line]:
-    """With a height, `keys` is the last line of the screen, and the remarks get a quarter."""
-    processes = [
-        (row, cells.rate(row, look))
-        for row in board.processes
-        if look.is_summary or row.now_ns - (_exit_ns(row) or row.now_ns) < EXITED_STAYS_NS
-    ]
-    head = [Line(_title(board, look, len(processes)), "title"), *_activity(board, look)]
-    height = look.height or 10**6
-    if keys and len(head) == 1 and height > 12:  # so that the table does not jump
-        head.append(Line(""))
-    wrapped = [
-        Line(text)
-        for remark in _remarks(board, look, notices)
-        for text in textwrap.wrap(printable(remark[:1000]), look.width)
-    ]
-    foot = [*wrapped[: height // 4], *([Line(keys, "faint")] if keys else [])]
-    room = max(height - len(head) - len(foot), 1)
-    body = _body(board, processes, look, choices, room)[:room]
-    gap = [Line("")] * (room - len(body) if keys else 0)
-    lines = [*head, *body, *gap, *foot][:height]
+def _wrap(sentences: Sequence[Line], look: Look) -> list[Line]:
     return [
-        Line(cells.fit(text.rstrip(), look.width, look).rstrip(), style) for text, style in lines
+        Line(part, style)
+        for text, style in sentences
+        for part in textwrap.wrap(harmless(text[:_MAX_SENTENCE]), look.width)
     ]
+
+
+class _Tables:
+    """The processes and the GPUs, in the room that there is."""
+
+    def __init__(self, board: Board, look: Look, choices: Choices) -> None:
+        self._board, self._look, self._choices = board, look, choices
+        has_ranks = any(map(cells.rank, board.processes))
+        self._columns = columns.choose(look, hosts=len(board.headers) > 1, ranks=has_ranks)
+
+    def lines(self, processes: list[Rated], room: int) -> list[Line]:
+        choices = self._choices
+        gpus = [cells.rate(row, self._look) for row in self._board.gpus]
+        below = self._gpus_below(gpus, len(processes), room) if choices.view == "both" else []
+        room -= len(below)
+        of_gpus = choices.view == "GPUs"
+        rows = _sorted(gpus, choices.order) if of_gpus else processes
+        hidden = len(rows) - len(_page(rows, room, 0))
+        choices.scroll = max(min(choices.scroll, hidden), 0)
+        above = self._table(rows, room, choices.scroll, of_gpus=of_gpus)
+        if not rows:
+            above.append(Line(remarks.why_empty(self._board)))
+        return above + below
+
+    def _gpus_below(self, gpus: list[Rated], processes: int, room: int) -> list[Line]:
+        """Return the GPUs as a table or a grid, leaving the processes a third of the room."""
+        for_processes = 1 + max(min(processes, room // 3), 1)  # with their heading
+        left = room - for_processes - 1  # after a blank line
+        if not gpus or left <= 1:
+            return []
+        everything_fits = len(gpus) + processes + 3 <= room
+        if len(gpus) < left and (everything_fits or len(gpus) <= _FEW_GPUS):
+            return [BLANK, *self._table(gpus, left, 0, of_gpus=True)]
+        return [BLANK, *self._grid(gpus, left)]
+
+    def _table(self, rows: Sequence[Rated], room: int, scroll: int, *, of_gpus: bool) -> list[Line]:
+        shown = _page(rows, room, scroll)
+        lines = [Line(columns.heading(self._columns, self._look, of_gpus=of_gpus), "bar")]
+        lines += (Line(columns.line(it, self._columns, self._look), _style(it.row)) for it in shown)
+        if len(shown) < len(rows):
+            lines.append(Line(f"{scroll + 1} to {scroll + len(shown)} of {len(rows):,}", "aside"))
+        return lines[:room]
+
+    def _grid(self, gpus: Sequence[Rated], room: int) -> list[Line]:
+        """Return many GPUs in few lines. If even so they do not fit, the most stalled ones."""
+        across = max((self._look.width + 1) // _GRID_CELL, 1)
+        most = across * (room - 1)
+        title = "GPUs and time stalled (! stopped now, * faulting or migrating)"
+        if len(gpus) > most:
+            title = f"The worst {most} of {len(gpus):,} {title}"
+            gpus = _sorted(gpus, "stalled")[:most]
+        lines = [Line(title, "bar")]
+        for start in range(0, len(gpus), across):
+            part = gpus[start : start + across]
+            has_stopped = any(cells.is_stopped(gpu.row) for gpu in part)
+            lines.append(
+                Line(" ".join(map(_grid_cell, part)), "problem" if has_stopped else "plain")
+            )
+        return lines
+
+
+def _page(rows: Sequence[Rated], room: int, scroll: int) -> Sequence[Rated]:
+    """Return the rows that fit under a heading and, if some do not, above a line that says so."""
+    if len(rows) < room:
+        return rows
+    return rows[scroll : scroll + max(room - 2, 1)]
+
+
+def _style(row: Row) -> Style:
+    if cells.is_stopped(row):
+        return "problem"
+    return "plain" if cells.exit_time(row) is None else "aside"
+
+
+def _grid_cell(gpu: Rated) -> str:
+    row, rates = gpu
+    sign = " "
+    if cells.is_stopped(row):
+        sign = "!"
+    elif rates.faults or rates.moved_bytes:
+        sign = "*"
+    share = format_share(rates.stalled_ns, SECOND_NS) if "stalls" in row.known else "?"
+    # There is room for three characters: "100", "62%", "8.5" or "<.1".
+    share = share.replace("<0", "<")[:3]
+    return f"{cells.number(row):>5}{sign}{share:>3}"

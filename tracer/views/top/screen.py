@@ -1,20 +1,26 @@
-"""The three places where frames can go. Every method here may block on the terminal."""
+"""The three places where frames can go: a file or pipe, a whole terminal, or its lower half.
+
+Every method here may block on the terminal.
+"""
 
 import contextlib
 import os
-import select
-import sys
 import termios
 import tty
 from collections.abc import Sequence
 from typing import Any
 
-from tracer.errors import OutputError
-from tracer.views.top.frame import Line
+from tracer import files
+from tracer.views.style import BLANK, RESET, Line, is_colour_allowed, paint
 
-_STYLES = {"title": "1", "heading": "7", "alarm": "1;31", "faint": "2"}
-_SAVE, _RESTORE, _DOWN = "\x1b7", "\x1b8", "\x1bD"
+_SAVE_CURSOR, _RESTORE_CURSOR = "\x1b7", "\x1b8"
+_HIDE_CURSOR, _SHOW_CURSOR = "\x1b[?25l", "\x1b[?25h"
 _NO_WRAP, _WRAP = "\x1b[?7l", "\x1b[?7h"
+_ALTERNATE_SCREEN, _NORMAL_SCREEN = "\x1b[?1049h", "\x1b[?1049l"
+_CLEAR_LINE, _CLEAR_BELOW = "\x1b[2K", "\x1b[J"
+_DOWN = "\x1bD"  # which scrolls at the bottom
+_SCROLL_EVERYTHING = "\x1b[r"
+_PIPE_WIDTH, _WIDEST_PIPE = 120, 1000
 
 
 class Screen:
@@ -29,10 +35,12 @@ class Screen:
     def size(self) -> tuple[int, int | None]:
         """The columns and lines that a frame may use."""
         columns = os.environ.get("COLUMNS", "")
-        return min(int(columns) or 120, 1000) if columns.isdecimal() else 120, None
+        if columns.isdecimal() and int(columns) > 0:
+            return min(int(columns), _WIDEST_PIPE), None
+        return _PIPE_WIDTH, None
 
     def draw(self, lines: Sequence[Line]) -> None:
-        self.print([*lines, Line("")])
+        self.print([*lines, BLANK])
 
     def print(self, lines: Sequence[Line]) -> None:
         self._write("".join(f"{line.text}\n" for line in lines))
@@ -44,12 +52,7 @@ class Screen:
         self.leave()
 
     def _write(self, text: str) -> None:
-        data = memoryview(text.encode())
-        while data:
-            try:
-                data = data[os.write(self.fd, data) :]
-            except BlockingIOError:  # another program made the terminal nonblocking
-                select.select([], [self.fd], [])
+        files.write_all(self.fd, text.encode())
 
 
 class _Terminal(Screen):
@@ -66,12 +69,15 @@ class _Terminal(Screen):
         return self.measure()
 
     def _paint(self, lines: Sequence[Line], first: int, count: int) -> str:
-        """All of the lines each time, which also mends whatever else was written over them."""
-        styles = _STYLES | {"alarm": "1"} if os.environ.get("NO_COLOR") else _STYLES
-        rows = [*lines, *[Line("")] * count][:count]
+        """Return the codes that draw `count` lines, from line `first` of the terminal on.
+
+        All are drawn each time, which also mends whatever else was written over them.
+        """
+        colour = is_colour_allowed()
+        rows = [*lines, *[BLANK] * count][:count]
         return "".join(
-            f"\x1b[{first + index};1H\x1b[0m\x1b[2K\x1b[{styles.get(style, 0)}m{text}\x1b[0m"
-            for index, (text, style) in enumerate(rows)
+            f"\x1b[{number};1H{RESET}{_CLEAR_LINE}{paint(text, style, colour=colour)}"
+            for number, (text, style) in enumerate(rows, first)
         )
 
 
@@ -91,7 +97,7 @@ class FullScreen(_Terminal):
             with contextlib.suppress(termios.error):
                 self._modes = termios.tcgetattr(self.keyboard)
                 tty.setcbreak(self.keyboard, termios.TCSANOW)
-        begin = "" if self._is_taken else f"\x1b[?1049h\x1b[?25l{_NO_WRAP}"
+        begin = "" if self._is_taken else _ALTERNATE_SCREEN + _HIDE_CURSOR + _NO_WRAP
         self._is_taken = True
         self._write(begin + self._paint(lines, 1, self.measure()[1]))
 
@@ -102,7 +108,7 @@ class FullScreen(_Terminal):
         was_taken, self._is_taken, self._modes = self._is_taken, False, None
         if was_taken:
             with contextlib.suppress(OSError):  # the terminal has gone
-                self._write(f"\x1b[0m{_WRAP}\x1b[?25h\x1b[?1049l")
+                self._write(RESET + _WRAP + _SHOW_CURSOR + _NORMAL_SCREEN)
 
     def close(self) -> None:
         self.leave()
@@ -125,15 +131,21 @@ class Panel(_Terminal):
     def draw(self, lines: Sequence[Line]) -> None:
         measured = self.measure()
         count = max(measured[1] // 2, 1)
-        above, begin = measured[1] - count, ""
-        if self._taken != measured:  # scroll to make room, then keep the command out of it
-            begin = f"{self._release()}{_DOWN * count}\x1b[{count}A{_SAVE}\x1b[1;{above}r{_RESTORE}"
+        above = measured[1] - count
+        begin = ""
+        if self._taken != measured:
+            make_room = f"{_DOWN * count}\x1b[{count}A"  # down, and up again
+            scroll_only_above = f"{_SAVE_CURSOR}\x1b[1;{above}r{_RESTORE_CURSOR}"
+            begin = self._release() + make_room + scroll_only_above
         self._taken = measured
         painted = self._paint(lines, above + 1, count)
-        self._write(f"{begin}{_SAVE}{_NO_WRAP}{painted}{_WRAP}{_RESTORE}")
+        self._write(begin + _SAVE_CURSOR + _NO_WRAP + painted + _WRAP + _RESTORE_CURSOR)
 
     def _release(self) -> str:
-        return f"{_SAVE}\x1b[r{_RESTORE}\x1b[J" if self._taken else ""
+        """Return the codes that give the lower half back."""
+        if self._taken is None:
+            return ""
+        return _SAVE_CURSOR + _SCROLL_EVERYTHING + _RESTORE_CURSOR + _CLEAR_BELOW
 
     def leave(self) -> None:
         text, self._taken = self._release(), None
@@ -142,10 +154,11 @@ class Panel(_Terminal):
 
 
 def choose_screen(*, has_command: bool, reads_stdin: bool) -> Screen:
-    """A launched command keeps stdout, so its frames go to stderr."""
-    fd, name = (2, "stderr") if has_command else (1, "stdout")
-    if getattr(sys, name) is None:  # by now its number may be another file's
-        raise OutputError(f"{name} is closed, so there is nowhere to show the table: leave it open")
+    """Return where frames should go. A launched command keeps stdout, so then it is stderr."""
+    remedy = "leave it open, so that the table can be shown"
+    fd = files.standard_stream("stderr" if has_command else "stdout", remedy=remedy).fileno()
     if not os.isatty(fd) or os.environ.get("TERM", "dumb") == "dumb":
         return Screen(fd)
-    return Panel(fd) if has_command else FullScreen(fd, keys=not (reads_stdin and os.isatty(0)))
+    if has_command:
+        return Panel(fd)
+    return FullScreen(fd, keys=not (reads_stdin and os.isatty(0)))
