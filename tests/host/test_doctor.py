@@ -11,8 +11,8 @@ from tracer.doctor import driver, layout
 from tracer.doctor.findings import Check, Examination
 from tracer.kfd.topology import Topology
 
-IDS = """device gpus driver capability container counters xnack apu memory kernel_log perf native
-shim extras"""
+IDS = """device gpus driver capability container counters xnack apu memory kernel_log incidents perf
+causes native shim extras"""
 ON = {"HSA_XNACK": "1"}
 
 

@@ -7,12 +7,12 @@ Then name it in `_checks`, at the place where it should be printed.
 import os
 from collections.abc import Iterator
 
-from tracer.doctor import driver, host
+from tracer.doctor import causes, driver, host, incidents
 from tracer.doctor.findings import Check, Examination
 from tracer.host.memory import Memory
 from tracer.host.settings import read_settings
 from tracer.kfd import topology
-from tracer.perf.access import check_access
+from tracer.perf.access import refusals
 
 
 class _Machine:
@@ -23,7 +23,7 @@ class _Machine:
         self.gpus = self.topology.gpus
         self.device = driver.try_device(self.gpus)
         self.memory = Memory()
-        self.perf_refusals = check_access()
+        self.perf_refusals = refusals()
 
 
 def _checks(machine: _Machine) -> Iterator[Check]:
@@ -37,7 +37,9 @@ def _checks(machine: _Machine) -> Iterator[Check]:
     yield driver.check_apu(machine.gpus)
     yield host.check_memory(machine.memory)
     yield host.check_kernel_log()
+    yield incidents.check()
     yield host.check_perf(machine.perf_refusals)
+    yield causes.check()
     yield host.check_native()
     yield host.check_shim()
     yield host.check_extras()
@@ -55,6 +57,7 @@ def examine() -> Examination:
     can_see = {
         "launched_events": has_events,
         "all_events": has_events and "capability" in passed,
+        "causes": "causes" in passed,
         "process_counters": "counters" in passed,
         "host_activity": machine.memory.has_vmstat,
         "kernel_log": "kernel_log" in passed,

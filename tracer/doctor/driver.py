@@ -48,7 +48,8 @@ def try_device(gpus: list[Gpu]) -> Device:
                 return Device(Check("device", "ok", f"{device.PATH} opens"), version)
             os.close(device.open_events(kfd, gpus[0].gpu_id))
     except OSError as error:
-        detail, _, remedy = device.refusal(error).partition("; ")
+        refusal = device.open_error(error)
+        detail, remedy = refusal.cause, refusal.remedy or ""
         if version:
             detail = f"{device.PATH} opens, but gives no events: {error.strerror}"
             remedy = "check that this job may use the GPU's node in /dev/dri, and see dmesg"

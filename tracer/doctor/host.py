@@ -9,6 +9,7 @@ from tracer.host import counters, privileges
 from tracer.host.kernel_log import LogReader
 from tracer.host.memory import Memory
 from tracer.kfd import native
+from tracer.perf.refusals import Reason
 from tracer.runtime.buffer import SHIM
 
 _EXTRAS = {
@@ -22,6 +23,7 @@ _REBUILD = "install gcc and Python's headers, then install kfd-tracer again"
 
 
 def check_capability() -> Check:
+    """Say whether the driver would give us the events of processes that we did not launch."""
     if privileges.sees_all_events():
         return Check("capability", "ok", "CAP_SYS_ADMIN lets the driver show every process")
     detail = "without CAP_SYS_ADMIN the driver shows only the events of a launched command"
@@ -36,8 +38,9 @@ def check_capability() -> Check:
 
 
 def check_container() -> Check:
+    """Say whether the pids in the driver's events can be looked up here."""
     if privileges.in_first_namespace("pid"):
-        return Check("container", "ok", "pids here are the host's, as the driver's are")
+        return Check("container", "ok", "process ids here are the host's, which the driver uses")
     detail = "this container has pids of its own, so running GPU processes cannot be named"
     remedy = "start it with --pid=host (hostPID: true in Kubernetes), or launch the job from here"
     return Check("container", "gap", detail, remedy)
@@ -60,7 +63,7 @@ def check_memory(memory: Memory) -> Check:
     if not memory.has_pressure:
         detail = "vmstat can be read, but this kernel does not measure memory pressure"
         return Check("memory", "gap", detail, "boot with psi=1")
-    return Check("memory", "ok", "vmstat and memory pressure can be read")
+    return Check("memory", "ok", "the host's memory counters and pressure can be read")
 
 
 def check_kernel_log() -> Check:
@@ -74,23 +77,27 @@ def check_kernel_log() -> Check:
         return Check("kernel_log", "gap", f"cannot read /dev/kmsg: {log.problem}", remedy)
 
 
-def check_perf(access: dict[str, str | None]) -> Check:
-    reaches = {
+def check_perf(refusals: dict[str, Reason | None]) -> Check:
+    """Say how much perf_event may count, from why each wider reach was refused."""
+    left_with = {
         "user": "nothing can be counted",
         "kernel": "your own processes can be counted, in user mode only",
         "machine": "your own processes can be counted, but not the machine or a GPU",
     }
-    for reach, what in reaches.items():
-        if refusal := access[reach]:
-            cause, _, remedy = refusal.partition("; ")
-            return Check("perf", "gap", f"{what}: {cause}", remedy or "see kfd-tracer list")
+    for reach, what in left_with.items():
+        reason = refusals[reach]
+        if reason:
+            remedy = reason.remedy or "see kfd-tracer list"
+            return Check("perf", "gap", f"{what}: {reason.cause}", remedy)
     return Check("perf", "ok", "any process and the whole machine can be counted")
 
 
 def check_native() -> Check:
     if native.MODULE:
-        return Check("native", "ok", "the C decoder, pairer and --realtime reader are built")
-    detail = "the C decoder is missing, so storms lose more, and --realtime has no thread"
+        return Check("native", "ok", "the C code that reads the driver's events quickly is built")
+    detail = (
+        "the C code for the driver's events is missing, so bursts lose more, even with --realtime"
+    )
     if os.environ.get("KFD_TRACER_NO_NATIVE") == "1":
         return Check("native", "gap", detail, "unset KFD_TRACER_NO_NATIVE")
     return Check("native", "gap", detail, _REBUILD)
@@ -98,8 +105,9 @@ def check_native() -> Check:
 
 def check_shim() -> Check:
     if os.path.exists(SHIM):
-        return Check("shim", "ok", "the C library for --runtime and --children is built")
-    return Check("shim", "gap", "the C library for --runtime and --children is missing", _REBUILD)
+        return Check("shim", "ok", "the C library that runs inside a job is built")
+    detail = "the C library for --runtime, and for a job's workers without root, is missing"
+    return Check("shim", "gap", detail, _REBUILD)
 
 
 def check_extras() -> Check:

@@ -11,7 +11,7 @@ _WIDTH_OF_NAMES = 96
 _WHAT_IT_SHOWS = {
     "launched_events": "stalls, faults and resets of a command that kfd-tracer launches",
     "all_events": "the same for processes that are running already (--pid, --all)",
-    "stall_causes": "which task caused each stall, and from which line of code",
+    "causes": "which task caused each stall, and from which line of code",
     "process_counters": "the driver's running totals for any process (--pid, top)",
     "host_activity": "what the host's memory management does meanwhile",
     "kernel_log": "the GPU driver's lines in the kernel log",
