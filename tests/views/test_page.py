@@ -4,9 +4,21 @@ import itertools
 
 import pytest
 
-from support import cli, need_program
+from support import cli
 from support.recordings import header, write
-from support.report import BASE, HOSTILE, MIB, MS, S, fault, in_order, move, ping_pong, troubled
+from support.report import (
+    BASE,
+    HOSTILE,
+    MIB,
+    MS,
+    S,
+    fault,
+    in_order,
+    move,
+    ping_pong,
+    report_on,
+    troubled,
+)
 
 # The class of what is drawn at each of 900 points along a line across a picture.
 ACROSS = """([picture, height]) => {
@@ -18,33 +30,15 @@ ACROSS = """([picture, height]) => {
 }"""
 
 
-@pytest.fixture(scope="module")
-def browser():
-    from playwright.sync_api import sync_playwright
-
-    chromium = need_program("chromium")
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=chromium, args=["--no-sandbox"])
-
-
 @pytest.fixture
-def show(browser, tmp_path):
-    """Open the page of some events. It must raise no error, and fetch nothing."""
-    page, trouble = browser.new_page(viewport={"width": 1280, "height": 900}), []
-    url = (tmp_path / "page.html").as_uri()
-    for event in "console", "pageerror", "dialog":
-        page.on(event, lambda what: trouble.append(what))
-    page.on("request", lambda request: request.url == url or trouble.append(request.url))
+def show(open_html, tmp_path):
+    """Open the page that the command makes of some events."""
 
     def show(events, **fields):
         path = write(tmp_path / "t.msgpack", in_order(events), header(**fields), 20 * S)
-        cli("report", path, "--html", tmp_path / "page.html")
-        page.goto(url)
-        return page
+        return open_html(cli("report", path, "--html", "-").stdout)
 
-    yield show
-    page.close()
-    assert trouble == []
+    return show
 
 
 def runs(page, number, height):
@@ -55,7 +49,8 @@ def runs(page, number, height):
 
 def test_the_page_has_the_answer_a_timeline_and_stripes_for_ping_pong(show):
     page = show(troubled())
-    assert page.inner_text("h1") == "GPU 53912 was reset: job hang python."
+    assert page.inner_text("h1") == report_on(troubled()).summary
+    assert "GPU 53912 was reset" in page.inner_text(".incidents")
     timeline = page.get_by_role("img", name="Timeline")
     lane, bar = (
         timeline.locator(f"rect.{name}").first.bounding_box() for name in ("lane", "stall")
@@ -83,7 +78,7 @@ def test_faults_are_drawn_where_nothing_migrates(show):
 def test_hostile_names_stay_text(show):
     page = show(troubled(HOSTILE), host=HOSTILE, command=(HOSTILE,), simulated=True)
     assert (page.locator("img").count(), page.locator("script").count()) == (0, 1)
-    assert page.inner_text("h1").startswith("[simulated] GPU ")
+    assert page.inner_text("h1").startswith("[simulated] ")
     assert "<img src=x" in page.locator(".finding").first.inner_text() + page.inner_text("h1")
     assert page.inner_text("body").count("<img src=x onerror=alert(1)>\\x1b[2J") > 10
     assert not {"\x1b", "\u202e"} & set(page.content())

@@ -71,6 +71,8 @@ def test_one_process_keeps_its_own_incidents_and_all_loss(tail):
 def test_causes_marks_and_allocations_are_sentences(tail):
     who = {"time_ns": S, "pid": 7, "tid": 7}
     python = {"python_file": "/src/train.py", "python_function": "load", "python_line": 88}
+    python |= {"user_stack": (1,), "user_files": ("/usr/bin/python3",)}
+    python |= {"user_offsets": (1,), "user_build_ids": ("",)}
     lines = tail(
         [
             r.Process(time_ns=0, pid=7, name="python", rank=5),

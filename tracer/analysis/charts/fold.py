@@ -21,6 +21,7 @@ from tracer.analysis.findings.facts import Facts, ProcessFacts
 from tracer.analysis.findings.paging_rules import bounces
 from tracer.analysis.processes import Machine
 from tracer.analysis.report.results import HotRange
+from tracer.analysis.totals.causes import StallCauses
 from tracer.analysis.totals.fold import Fields, Fold, Handlers
 from tracer.analysis.totals.paging import Paging
 from tracer.analysis.totals.stalls import Episodes
@@ -147,6 +148,7 @@ def _worst_machines(facts: Facts) -> list[Machine]:
 
 
 def _longest_stalls(case: ProcessFacts, episodes: Episodes, most: int) -> Iterator[StallBar]:
+    causes = case.facts.fold(StallCauses)
     longest = np.argsort(episodes.starts - episodes.ends, kind="stable")[:most]
     for row in np.sort(longest).tolist():
         yield StallBar(
@@ -154,6 +156,7 @@ def _longest_stalls(case: ProcessFacts, episodes: Episodes, most: int) -> Iterat
             end_ns=int(episodes.ends[row]),
             triggers=case.stalls.triggers(int(episodes.flags[row])),
             retries=int(episodes.retries[row]),
+            cause=causes.cause_of(case.life, int(episodes.starts[row])),
         )
 
 

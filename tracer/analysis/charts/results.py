@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import attrs
 
+from tracer.records.causes import StallCause
 from tracer.text import DAY_NS, HOUR_NS, MINUTE_NS, SECOND_NS
 
 if TYPE_CHECKING:
@@ -44,7 +45,7 @@ class StallBar(NamedTuple):
     end_ns: int
     triggers: tuple[str, ...]
     retries: int
-    cause: str | None = None
+    cause: StallCause | None
 
 
 class MarkBand(NamedTuple):

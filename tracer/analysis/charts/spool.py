@@ -37,9 +37,6 @@ class Spool:
         # An analysis may be asked for a report at any time, so nobody is there to close it.
         weakref.finalize(self, self._file.close)
 
-    def close(self) -> None:
-        self._file.close()
-
     def add_faults(self, faults: Faults) -> None:
         self._write(faults.lives, FAULT, faults.starts, faults.addresses, 0)
 

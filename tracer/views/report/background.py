@@ -17,7 +17,6 @@ from tracer.analysis.report.results import (
 )
 from tracer.text import (
     MINUTE_NS,
-    SECOND_NS,
     format_date,
     format_duration,
     format_share,
@@ -54,20 +53,27 @@ def labelled(report: Report, text: str) -> str:
     return SIMULATED + text if report.simulated else text
 
 
+def is_only_logs(report: Report) -> bool:
+    """Return whether a report is of kernel logs or a job's output, with no recording."""
+    logged = {spot.host for spot in report.blind_spots if spot.id == "log-only"}
+    return not report.processes and all(host.host in logged for host in report.hosts)
+
+
 def scope(report: Report, *, with_command: bool = True) -> str:
     """Return what was traced, in a line."""
     hosts = report.hosts
     if not hosts:
         return "No trace"
     names = {host.host for host in hosts}
-    text = f"Covers {format_duration(max(host.duration_ns for host in hosts))}"
-    if len(names) > 1:
-        text += f" on {plural(len(names), 'host')}"
-    elif hosts[0].host:
-        text += f" on {hosts[0].host}"
+    where = plural(len(names), "host") if len(names) > 1 else hosts[0].host
+    if is_only_logs(report):
+        text = f"Read from a log of {where}" if where else "Read from a log"
+    else:
+        text = f"Traced {format_duration(max(host.duration_ns for host in hosts))}"
+        text += f" on {where}" if where else ""
     start = format_date(min((h.start_unix_ns for h in hosts if h.start_unix_ns), default=None))
     if start:
-        text += f" from {start}"
+        text += f", which begins at {start}" if is_only_logs(report) else f" from {start}"
     gpus = Counter(gpu.architecture or "GPU" for host in hosts for gpu in host.gpus)
     for model, count in gpus.most_common(_MOST_MODELS):
         text += f", {count} x {model}"
@@ -98,7 +104,7 @@ class Clock:
         if offset_ns is not None:
             boots = [host for host in boots if (host.start_ns or 0) + offset_ns == time_ns]
         if len(boots) != 1:
-            return since_boot(time_ns)
+            return phrases.moment(None, None, time_ns)
         (host,) = boots
         offset_ns = time_ns - (host.start_ns or 0)
         if self._is_dated and host.start_unix_ns is not None:
@@ -108,21 +114,9 @@ class Clock:
         return format_duration(offset_ns)
 
 
-def since_boot(time_ns: int) -> str:
-    """Spell a time whose date is unknown, with the number that dmesg would show for it."""
-    return f"{time_ns / SECOND_NS:.3f} s after boot"
-
-
 def incident_time(incident: Incident) -> str:
     """Return an incident's date or, failing that, what is known of its time."""
-    date = format_date(incident.unix_ns)
-    if date:
-        return date
-    if incident.stamp:
-        return incident.stamp
-    if incident.time_ns is not None:
-        return since_boot(incident.time_ns)
-    return "time unknown"
+    return phrases.moment(incident.unix_ns, incident.stamp, incident.time_ns)
 
 
 def incident_text(incident: Incident, *, with_host: bool) -> str:
@@ -148,8 +142,8 @@ def software(host: HostReport) -> list[Remark]:
     firmware = ", ".join(f"{name} {version}" for name, version in versions.firmware.items())
     parameters = ", ".join(f"{name}={value}" for name, value in versions.parameters.items())
     parts = {
-        "Linux": versions.kernel,
-        "amdgpu driver": versions.driver,
+        "kernel": versions.kernel,
+        "driver": versions.driver,
         "firmware": firmware,
         "ROCm runtime": versions.runtime,
         "kfd-tracer": versions.tracer,
@@ -162,7 +156,7 @@ def versions(report: Report, limit: int) -> list[Remark]:
     """Return a remark for each set of versions, naming its hosts if they differ."""
     hosts_by_text: dict[str, list[str]] = {}
     for host in report.hosts:
-        text = "; ".join(f"{label} {text}" for label, text in software(host))
+        text = "; ".join(f"{label}: {text}" for label, text in software(host))
         if text:
             hosts_by_text.setdefault(text, []).append(host.host or "an unnamed host")
     if [len(hosts) for hosts in hosts_by_text.values()] == [len(report.hosts)]:

@@ -156,7 +156,7 @@ def _could_have_seen(id_: str, before: Report, after: Report) -> bool:
     if id_ in INCIDENT_IDS:
         if id_ in _COUNTED_BY and FIGURES[_COUNTED_BY[id_]].read(after) is not None:
             return True
-        return any(spot.id == "log-only" for spot in after.blind_spots)
+        return bool(after.hosts) and all(host.kernel_log_read for host in after.hosts)
     # The first trace found it without the kinds of event that it left out, so those do not matter.
     not_needed = {
         figure

@@ -101,13 +101,16 @@ def _lines(report: Report, detail: _Detail, width: int) -> Iterator[Line]:
         list(layout.table(section, width, keep_all=detail.is_full))
         for section in tables[: detail.tables]
     ]
-    # Someone who asks for groups wants them before anything else.
-    groups = drawn.pop(0) if report.groups else []
+    answer = list(_answer(report, detail, width))
+    groups: list[Line] = []
+    if report.groups:  # whoever asks for them wants them before any finding
+        groups = [*_summary(report, width), BLANK, *drawn.pop(0)]
+        answer = list(_findings(report, detail, width))
     scope = wrapped(background.scope(report), width, "aside", most=detail.lines(1))
     is_cut = len(tables) > detail.tables or any(section.more for section in tables)
     paragraphs = [
         groups,
-        list(_answer(report, detail, width)),
+        answer,
         list(_incidents(report, detail, width)),
         scope + (drawn.pop(0) if drawn else []),
         *drawn,
@@ -124,9 +127,13 @@ def _is_answer(report: Report, note: Finding) -> bool:
     return report.summary == f"{note.title}."
 
 
+def _summary(report: Report, width: int) -> list[Line]:
+    return wrapped(background.labelled(report, report.summary), width, "strong")
+
+
 def _answer(report: Report, detail: _Detail, width: int) -> Iterator[Line]:
     if not report.findings:
-        yield from wrapped(background.labelled(report, report.summary), width, "strong")
+        yield from _summary(report, width)
         for note in report.notes:
             if _is_answer(report, note):
                 yield from wrapped(f"{note.evidence} {note.advice}", width, indent=2)
@@ -136,6 +143,11 @@ def _answer(report: Report, detail: _Detail, width: int) -> Iterator[Line]:
     for finding in report.findings[1:2]:
         after = after.replace(f"{finding.title}.", "")
     yield from wrapped(before.strip(), width, "strong")
+    yield from _findings(report, detail, width)
+    yield from wrapped(after.strip(), width, "warning")
+
+
+def _findings(report: Report, detail: _Detail, width: int) -> Iterator[Line]:
     shown = max(detail.explained, detail.rows + 2)
     for number, finding in enumerate(report.findings[:shown]):
         title = background.labelled(report, f"{finding.title}. [{finding.id}]")
@@ -148,13 +160,13 @@ def _answer(report: Report, detail: _Detail, width: int) -> Iterator[Line]:
     if others:
         ids = ", ".join(dict.fromkeys(finding.id for finding in others))
         yield from wrapped(f"And {plural(len(others), 'more finding')}: {ids}", width, "problem")
-    yield from wrapped(after.strip(), width, "warning")
 
 
 def _explanation(finding: Finding, detail: _Detail, width: int) -> Iterator[Line]:
     most = detail.lines(_LINES_OF_EVIDENCE)
     yield from wrapped(f"Evidence: {finding.evidence}", width, indent=2, hanging=2, most=most)
-    yield from _log_lines(finding.kernel_log[: detail.log_lines], width, detail.lines(1), indent=2)
+    most = detail.lines(2 if detail.log_lines > 2 else 1)
+    yield from _log_lines(finding.kernel_log[: detail.log_lines], width, most, indent=2)
     yield from wrapped(f"Advice: {finding.advice}", width, indent=2, hanging=2)
 
 
@@ -173,10 +185,12 @@ def _incidents(report: Report, detail: _Detail, width: int) -> Iterator[Line]:
     first = detail.incidents // 2 if left_out else len(incidents)
     quoted = {text for finding in report.findings for text in finding.kernel_log}
     with_host = background.has_several_hosts(report)
+    has_times = any(incident.time_ns is not None or incident.stamp for incident in incidents)
 
     def listed(incident: Incident) -> Iterator[Line]:
         text = background.incident_text(incident, with_host=with_host)
-        text = f"{background.incident_time(incident)}  {text}"
+        if has_times:
+            text = f"{background.incident_time(incident)}  {text}"
         yield from wrapped(text, width, indent=2, hanging=2, most=detail.lines(3))
         if detail.is_full and not quoted.issuperset(incident.lines):
             yield from _log_lines(incident.lines, width, ALL, indent=4)
@@ -201,6 +215,7 @@ def _closing(report: Report, detail: _Detail, width: int, *, is_cut: bool) -> It
         evidence = note.evidence if detail.is_full else ""
         text = " ".join(filter(None, [f"Note: {note.title.rstrip('.')}.", evidence, note.advice]))
         yield from wrapped(text, width, hanging=2, most=detail.lines(3 if detail.rows > 1 else 1))
+        yield from _log_lines(note.kernel_log[: detail.log_lines], width, detail.lines(1), indent=2)
     asides = []
     if len(notes) > shown:
         asides.append(f"{plural(len(notes) - shown, 'more note is', 'more notes are')} in --full.")

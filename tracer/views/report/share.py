@@ -131,7 +131,7 @@ class _Document:
         report = self._report
         lines = [line for incident in report.incidents[:MAX_INCIDENTS] for line in incident.lines]
         of_incidents = set(lines)
-        for finding in report.findings[:MAX_FINDINGS]:
+        for finding in report.findings[:MAX_FINDINGS] + report.notes[:MAX_NOTES]:
             lines += (line for line in finding.kernel_log if line not in of_incidents)
         if lines:
             text = "\n".join(map(self._clean, lines[:MAX_LOG_LINES]))

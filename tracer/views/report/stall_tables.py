@@ -5,7 +5,9 @@ from collections.abc import Sequence
 import attrs
 
 from tracer.analysis import cause_words, wording
+from tracer.analysis.mark_words import spell_mark
 from tracer.analysis.report import verdict
+from tracer.analysis.report.groups import cause_in_words
 from tracer.analysis.report.results import (
     CauseTotal,
     DriverTotals,
@@ -62,14 +64,14 @@ def groups(subjects: Subjects, limit: int) -> Section:
 def _group_name(group: Group, by: str) -> str:
     if group.key is None:
         return f"(no {by})" if by == "job" else "(unknown)"
-    return cause_words.label(group.key) if by == "cause" else group.key
+    return cause_in_words(group.key) if by == "cause" else group.key
 
 
 def _lost_to(group: Group) -> str:
     """Return what a group's time was lost to, such as "memory compaction 80%, fork 20%"."""
     costliest = list(group.causes.items())[:_MOST_CAUSES]
     return ", ".join(
-        f"{cause_words.label(cause)} {format_share(lost_ns, group.stalled_ns)}"
+        f"{cause_in_words(cause)} {format_share(lost_ns, group.stalled_ns)}"
         for cause, lost_ns in costliest
     )
 
@@ -153,16 +155,15 @@ def causes(subjects: Subjects, limit: int) -> Section:
         Column("Stopped by", lambda row: cause_words.label(row.item.cause), is_number=False),
         Column("Stalled", lambda row: amounts.time(row.item.stalled_ns)),
         Column("Stalls", lambda row: amounts.count(row.item.stalls)),
-        Column("Culprit", _culprit, is_number=False),
+        Column("Culprit", lambda row: _culprit(row.item, row.process), is_number=False),
     ]
     return subjects.tabulate(found, columns, limit, _cause_sites)
 
 
-def _culprit(row: Owned[CauseTotal]) -> str:
-    cause = row.item
+def _culprit(cause: CauseTotal | LongStall, victim: ProcessReport) -> str:
     if cause.cause == "numa_balancing":  # it runs in the job's thread, but is not the job's doing
         return "the kernel"
-    if cause.culprit_pid == row.process.pid:
+    if cause.culprit_pid == victim.pid:
         return "the process itself"
     return cause_words.culprit(cause.culprit_name, cause.culprit_pid)
 
@@ -182,7 +183,7 @@ def marks(subjects: Subjects, limit: int) -> Section:
         return subjects.clock.say(row.process.host, row.item.time_ns)
 
     columns: list[Column[Owned[MarkReport]]] = [
-        Column("Slowest steps", lambda row: phrases.mark(row.item.name, row.item.values), False),
+        Column("Slowest steps", lambda row: spell_mark(row.item.name, row.item.values), False),
         Column("At", began, dispensable=1),
         Column("Took", lambda row: format_duration(row.item.duration_ns)),
         Column("Usually", lambda row: format_duration(row.item.usual_ns)),
@@ -213,6 +214,8 @@ def longest_stalls(subjects: Subjects, limit: int) -> Section:
 def _stall_remarks(row: Owned[LongStall]) -> list[str | None]:
     stall = row.item
     remarks = [_ENDINGS.get(stall.outcome)]
+    if stall.cause:
+        remarks.append(f"by {cause_words.label(stall.cause)}: {_culprit(stall, row.process)}")
     if stall.kernel:
         remarks.append(f"in {wording.shorten(stall.kernel, 60)}")
     if stall.host_activity is not None:

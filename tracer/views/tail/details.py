@@ -9,6 +9,7 @@ import attrs
 
 from tracer import records as r
 from tracer.analysis import cause_words
+from tracer.analysis.mark_words import spell_mark
 from tracer.text import format_duration, format_size, plural
 from tracer.views import phrases
 
@@ -165,7 +166,7 @@ _DESCRIBERS: dict[type[r.Record], Callable[[Any, Namer], str]] = {
     r.Counter: _counter,
     **dict.fromkeys([r.ApiCall, r.Kernel], lambda call, _: call.name or "?"),
     r.Copy: lambda copy, namer: _join(format_size(copy.size_bytes), _route(copy, namer)),
-    r.Mark: lambda mark, _: phrases.mark(mark.name, mark.values),
+    r.Mark: lambda mark, _: spell_mark(mark.name, mark.values),
     r.Allocation: _allocation,
     r.Free: lambda free, _: f"the memory at {free.address:#x}",
 }

@@ -22,6 +22,8 @@ class Merger:
 
     def line(self, header: Header, record: r.Record) -> Line | None:
         """Return a new line, or None if the record has joined an earlier one."""
+        if isinstance(record, r.Lost) and record.count == 0:
+            return None  # it only marks a place, and a neighbouring record has the count
         gpu_id = getattr(record, "gpu_id", None)
         line = Line(header, record, [gpu_id])
         series = _series(record)

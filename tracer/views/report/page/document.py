@@ -21,12 +21,12 @@ _OPEN_INCIDENTS = 20  # any more are listed too, but folded away
 _NOTEBOOK_HEIGHT = 800  # pixels
 
 
-def render(report: Report, kept: Charts | None = None) -> str:
+def render(report: Report) -> str:
     """Return the page of a report. It has charts if the analysis was asked to keep them."""
     tables = sections(report, MAX_ROWS)
     # Someone who asks for groups wants them before anything else.
     groups = [_table(tables.pop(0))] if report.groups else []
-    charts = list(_charts(report, kept)) if kept else []
+    charts = list(_charts(report, report.charts)) if report.charts else []
     body = [*_answer(report), *groups, *_findings(report), *_incidents(report), *charts]
     body += _details(report, tables)
     # The policy allows our own script alone, so no text from a recording could ever run.
@@ -49,7 +49,7 @@ def render(report: Report, kept: Charts | None = None) -> str:
 
 def embedded(report: Report) -> str:
     """Return the page in a frame, so that its styles and script stay out of a notebook's."""
-    page = html.escape(render(report, getattr(report, "charts", None)))
+    page = html.escape(render(report))
     return (
         f'<iframe title="kfd-tracer report" sandbox="allow-scripts" height="{_NOTEBOOK_HEIGHT}" '
         f'style="width: 100%; border: 0" srcdoc="{page}"></iframe>'
@@ -201,6 +201,7 @@ def _details(report: Report, tables: list[Section]) -> Iterator[str]:
         yield "<h2>Lost, or not seen</h2>"
     for note in report.notes:
         yield _labelled(note.title.rstrip("."), f"{note.evidence} {note.advice}")
+        yield _log(note.kernel_log)
 
 
 def _table(section: Section) -> str:

@@ -14,6 +14,7 @@ from tracer.analysis.charts.results import (
     StallBar,
     Stretch,
 )
+from tracer.analysis.mark_words import spell_mark
 from tracer.analysis.report.results import Incident
 from tracer.text import SECOND_NS, format_duration, format_size, plural
 from tracer.views import phrases
@@ -106,7 +107,7 @@ class _Timeline:
         y = self._add_row(f"{_owner(process)}: {row.name}", scale, _BAR_HEIGHT)
         for band, shade in zip(row.bands, itertools.cycle(("band", "band other"))):
             when = self._stretch(band.start_ns, band.end_ns)
-            name = phrases.mark(row.name, band.values)
+            name = spell_mark(row.name, band.values)
             style = "band stopped" if band.stalled_ns else shade
             tip = self._mark_tip(name, band, when)
             self._plot.append(svg.span(self._axis, when, style, y, _BAR_HEIGHT, tip, name))
@@ -196,7 +197,7 @@ class _Timeline:
         length = format_duration(stall.end_ns - stall.start_ns)
         tip = f"Stopped for {length} at {self._axis.say(when.start_ns)}"
         if stall.cause:
-            tip += f" by {cause_words.label(stall.cause)}"
+            tip += f" by {cause_words.describe(stall.cause)}"
         details = ["+".join(stall.triggers)]
         if stall.retries:
             details.append(plural(stall.retries, "retry", "retries"))
