@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from tracer import records
-from tracer.analysis import stall_counting
+from tracer.analysis import cause_matching, stall_counting
 from tracer.analysis.live_rows import live_gpu, live_host, live_process
 from tracer.analysis.live_tallies import (
     Charge,
@@ -273,6 +273,7 @@ class Live:
         process = self._process(life, span.header)
         process.has_events = True
         before = process.tally.ended
+        previous_end_ns = process.tally.history.previous_end(span.start_ns)
         on_gpu = self._on_gpu(life, process, gpu_id)
         for tally in process.tally, *on_gpu:
             tally.history.add(span)
@@ -288,7 +289,9 @@ class Live:
             life.pid, span.start_ns, span.duration_ns, gpu_id=gpu_id, item=charge
         )
         if cause is not None:
-            self._charge(charge, cause.cause)
+            # A second trace may report a stall out of order, when its neighbour's cause is used up.
+            earliest_ns, _ = cause_matching.window(span.start_ns, previous_end_ns)
+            self._charge(charge, cause.cause if (cause.time_ns or 0) >= earliest_ns else None)
 
     def _add_causes(self, machine: Machine, batch: Batch) -> None:
         for cause in batch.records(records.StallCause):

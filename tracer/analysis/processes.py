@@ -114,6 +114,13 @@ class Life:
             return False
         return self.start_ns + _TICK_NS >= header.start_ns
 
+    def began_after(self, time_ns: int | None) -> bool:
+        """Return whether a record of this time is too early to be about this process."""
+        start_ns = self.start_ns
+        if start_ns is None or time_ns is None or time_ns <= 0 or self.since_ns >= start_ns:
+            return False
+        return time_ns < start_ns - GRACE_NS
+
     def has_left_by(self, time_ns: int | None) -> bool:
         """Return whether a record of this time is too late to be about this process."""
         if self.exit_ns is None or time_ns is None:
@@ -164,12 +171,14 @@ class Processes:
         life = self._latest(machine, pid, time_ns)
         if life.exit_ns is not None and life.has_left_by(time_ns):
             return self._add(machine, pid, life.exit_ns + GRACE_NS + 1)
+        if life.began_after(time_ns):
+            return self._add_before(life)
         return life
 
     def sole_holder(self, machine: Machine, pid: int, first_ns: int, last_ns: int) -> Life | None:
         """Return the process that held a pid between two times, or None if it changed hands."""
         life = self._latest(machine, pid, last_ns)
-        if life.has_left_by(last_ns) or life.since_ns > first_ns:
+        if life.has_left_by(last_ns) or life.since_ns > first_ns or life.began_after(first_ns):
             return None
         return life
 
@@ -266,11 +275,14 @@ class Processes:
         if began_ns > known_ns:
             return self._add(machine, life.pid, max(began_ns, life.since_ns + 1))
         if began_ns < known_ns:
-            # It is from an earlier recording that is read later, so it goes in front.
-            since_ns = life.since_ns
-            life.since_ns = max(known_ns, since_ns + 1)
-            return self._add(machine, life.pid, since_ns)
+            return self._add_before(life)
         return life
+
+    def _add_before(self, life: Life) -> Life:
+        """Return a new holder of a process's pid before it, as an earlier recording may show."""
+        since_ns = life.since_ns
+        life.since_ns = max(life.start_ns or 0, since_ns + 1)
+        return self._add(life.machine, life.pid, since_ns)
 
     def _find_alias(self, machine: Machine, life: Life, process: records.Process) -> None:
         if process.start_ns is None:

@@ -9,7 +9,7 @@
 5. A stall that began before the trace counts from the first sign of it: see `EarlierStalls`.
 """
 
-from collections.abc import Collection
+from collections.abc import Collection, Hashable
 from typing import NamedTuple
 
 import attrs
@@ -19,7 +19,7 @@ from tracer.analysis.processes import Life
 from tracer.records.base import Outcome
 from tracer.records.batch import Batch
 from tracer.records.coverage import Coverage
-from tracer.records.header import Header
+from tracer.records.header import Header, trace_key
 
 # How much later than the first GPU another may report the same stall.
 SAME_STALL_NS = 100_000_000
@@ -97,22 +97,35 @@ class Retrying:
 
 
 class EarlierStalls:
-    """Finds the stalls that had begun when one trace did. Pairing makes no span of those.
+    """Finds the stalls that had begun when tracing on a machine did. Pairing makes no span of them.
 
     While the driver cannot restart a process's queues it keeps trying, and writes a line each
     time. So if the first line about a process's queues is such a retry, it was stopped already.
+    Traces that run at once are taken together, since each may have only some of a stall's lines.
     `going_on` has those that have not ended, by pid and GPU.
     """
 
     def __init__(self) -> None:
         self.going_on: dict[tuple[int, int], Retrying] = {}
         self._known_pids: set[int] = set()
+        self._running: set[Hashable] = set()
 
     def add(self, batch: Batch) -> list[records.Stall]:
-        """Take the trace's next batch, and return the earlier stalls that ended in it."""
+        """Take the machine's next batch, and return the earlier stalls that ended in it."""
         suspects = self._new_suspects(batch)
-        if not suspects and not self.going_on:
-            return []
+        ended = self._follow(batch, suspects) if suspects else []
+        if batch.end is None:
+            if len(self._running) < MAX_PIDS:
+                self._running.add(trace_key(batch.header))
+            return ended
+        self._running.discard(trace_key(batch.header))
+        if not self._running:
+            ended += (retrying.until(None, "open") for retrying in self.going_on.values())
+            self.going_on.clear()
+            self._known_pids.clear()
+        return ended
+
+    def _follow(self, batch: Batch, suspects: set[int]) -> list[records.Stall]:
         ended: list[records.Stall] = []
         running: set[tuple[int, int]] = set()
         kinds = records.QueueRestore, records.ProcessExit, records.ProcessEnd
@@ -127,9 +140,6 @@ class EarlierStalls:
                     self._note_retry(record)
             else:
                 ended += self._cut(record, running)
-        if batch.end:
-            ended += (retrying.until(None, "open") for retrying in self.going_on.values())
-            self.going_on.clear()
         return ended
 
     def _new_suspects(self, batch: Batch) -> set[int]:

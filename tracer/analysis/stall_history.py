@@ -116,6 +116,11 @@ class StallHistory:
         known_ns = sum(span.end_ns - span.start_ns for span in met)
         return Union(slice(first, stop), start_ns, 1 - len(met), end_ns - start_ns - known_ns)
 
+    def previous_end(self, start_ns: int) -> int | None:
+        """Return when the last stall with a length that was over by a time ended."""
+        count = bisect_right(self._measured, start_ns, key=_end)
+        return self._measured[count - 1].end_ns if count else None
+
     def add(self, span: Span) -> None:
         """Add one GPU's report of a stall."""
         if span.duration_ns is None:
@@ -180,43 +185,37 @@ class Counted(NamedTuple):
     span: Span
 
 
-@attrs.define
-class _Progress:
-    machine: Machine
-    earlier: EarlierStalls = attrs.Factory(EarlierStalls)
-    end_ns: int = 0
-
-
 class StallReader:
     """Finds the stalls that count in paired batches, which `processes` has been given first."""
 
     def __init__(self, processes: Processes) -> None:
         self._processes = processes
-        self._traces: dict[Hashable, _Progress] = {}
+        self._ends_ns: dict[Hashable, int] = {}  # how far each running trace has got
+        self._earlier: dict[Machine, EarlierStalls] = {}
 
     def read(self, batch: Batch) -> list[Counted]:
         """Return the stalls that ended in a batch, or that its trace's end cut off."""
-        key = trace_key(batch.header)
-        if key not in self._traces:
-            if len(self._traces) >= MAX_TRACES:
-                del self._traces[next(iter(self._traces))]
-            self._traces[key] = _Progress(self._processes.machine(batch.header))
-        progress = self._traces[key]
-        progress.end_ns = max(progress.end_ns, latest_time(batch) or 0)
-        if batch.end:
-            del self._traces[key]
-            if batch.end.time_ns is not None:
-                progress.end_ns = batch.end.time_ns
-        stalls = progress.earlier.add(batch)
+        key, machine = trace_key(batch.header), self._processes.machine(batch.header)
+        end_ns = max(self._ends_ns.pop(key, 0), latest_time(batch) or 0)
+        if batch.end is None:
+            self._ends_ns[key] = end_ns
+        elif batch.end.time_ns is not None:
+            end_ns = batch.end.time_ns
+        if machine not in self._earlier:
+            self._earlier[machine] = EarlierStalls()
+        stalls = self._earlier[machine].add(batch)
+        for table in self._ends_ns, self._earlier:
+            if len(table) > MAX_TRACES:
+                del table[next(iter(table))]  # type: ignore[arg-type]
         if records.Stall in batch.tables:
             stalls += batch.tables[records.Stall].records()
-        return list(self._counted(stalls, batch.header, progress.end_ns))
+        return list(self._counted(stalls, batch.header, end_ns))
 
     def begun_earlier(self) -> Iterator[tuple[Machine, stall_counting.Retrying]]:
         """Yield the stalls that had begun before their trace, and are still going on."""
-        for progress in self._traces.values():
-            for retrying in progress.earlier.going_on.values():
-                yield progress.machine, retrying
+        for machine, earlier in self._earlier.items():
+            for retrying in earlier.going_on.values():
+                yield machine, retrying
 
     def _counted(
         self, stalls: Iterable[records.Stall], header: Header, trace_end_ns: int

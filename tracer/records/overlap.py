@@ -19,6 +19,7 @@ from bisect import bisect_left
 from collections.abc import Container, Hashable, Iterable, Sequence
 from operator import attrgetter, indexOf
 from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
 import attrs
 
@@ -70,6 +71,10 @@ _RULES: dict[type[Record], _Rule] = {
     # Each trace has its own probes, which fire one after the other.
     causes.StallCause: _Rule(("pid",), 100_000, 100_000),
 }
+
+
+# For each trace whose reader has filtered it, what stands for that reader.
+_SOURCES: WeakKeyDictionary[Header, object] = WeakKeyDictionary()
 
 
 def boot_key(header: Header) -> Hashable:
@@ -303,11 +308,16 @@ def _names(table: Table, fields: Iterable[str]) -> Sequence[Any]:
 class Overlaps:
     """Takes out of paired batches what another trace of the same boot has already given.
 
-    Filtering twice changes nothing more. A stall whose end its first trace did not see comes again
-    from a trace that saw more of it, so whoever adds up stalls must join those that overlap.
+    A stall whose end its first trace did not see comes again from a trace that saw more of it, so
+    whoever adds up stalls must join those that overlap.
+
+    What comes out has holes where other traces own the time, and a second filter would share that
+    time out differently. So a reader that hands out no batch unfiltered says that it `is_source`,
+    and any later filter then takes all its traces for one.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, *, is_source: bool = False) -> None:
+        self._token = object() if is_source else None
         self._boots: dict[Hashable, dict[type[Record], _Kind]] = {}
 
     def filter(self, batch: Batch, *, kinds: Container[type[Record]] = _RULES) -> Batch:
@@ -319,7 +329,11 @@ class Overlaps:
         if header.host is None:
             return batch
         known = self._kinds_of(header)
-        trace = trace_key(header)
+        trace: Hashable = trace_key(header)
+        if self._token is None:
+            trace = _SOURCES.get(header, trace)
+        else:
+            _SOURCES[header] = self._token
 
         def choose(table: Table) -> bytes | bool:
             rule = _RULES.get(table.kind)

@@ -13,7 +13,7 @@ import numpy as np
 
 from tracer import records
 from tracer.analysis import stall_counting, wording
-from tracer.analysis.processes import Life
+from tracer.analysis.processes import Life, Machine
 from tracer.analysis.report.results import Finding
 from tracer.analysis.totals.fold import Chunk, Fields, Fold, Handlers
 from tracer.analysis.totals.tables import (
@@ -92,19 +92,17 @@ class Stalls(Fold):
         self._fresh = 0
         self._bits: dict[str, int] = {}
         self._dropped = _sums()
-        self._earlier: dict[HeldTrace, stall_counting.EarlierStalls] = {}
+        self._earlier: dict[Machine, stall_counting.EarlierStalls] = {}
 
     def handlers(self) -> Handlers:
         return {records.Stall: self._add}
 
     def add_batch(self, batch: Batch, trace: HeldTrace) -> None:
-        if trace not in self._earlier:
-            self._earlier[trace] = stall_counting.EarlierStalls()
-        found = self._earlier[trace].add(batch)
+        if trace.machine not in self._earlier:
+            self._earlier[trace.machine] = stall_counting.EarlierStalls()
+        found = self._earlier[trace.machine].add(batch)
         if found:
             self.state.queue(trace, Batch(found))
-        if batch.end:
-            del self._earlier[trace]
 
     def all_episodes(self) -> Index:
         """Return the stalls so far by process, each with the columns of `Episodes`."""

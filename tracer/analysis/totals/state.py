@@ -11,7 +11,7 @@ are then folded in a round:
 """
 
 from collections.abc import Callable, Hashable
-from typing import Protocol, TypeVar, cast
+from typing import TypeVar, cast
 
 import numpy as np
 
@@ -25,7 +25,6 @@ from tracer.analysis.totals.incident_fold import is_crash_log
 from tracer.analysis.totals.mappings import Mappings
 from tracer.analysis.totals.ranges import Ranges
 from tracer.analysis.totals.samples import Culprits
-from tracer.analysis.totals.spans import Faults, Moves
 from tracer.analysis.totals.stalls import Stalls
 from tracer.analysis.totals.tables import HUGE, Ints, ints, too_many
 from tracer.analysis.totals.traces import HeldTrace
@@ -58,14 +57,6 @@ _SAID_BY_SPANS = {records.FaultStart, records.FaultEnd, records.MigrateStart, re
 _Fold = TypeVar("_Fold", bound=Fold)
 
 
-class Observer(Protocol):
-    """Is shown every fault, migration and kernel, with the number of its process."""
-
-    def add_faults(self, faults: Faults) -> None: ...
-    def add_moves(self, moves: Moves) -> None: ...
-    def add_kernels(self, table: Table, lives: Ints) -> None: ...
-
-
 class Host:
     """What is known of one machine, apart from its processes."""
 
@@ -82,7 +73,7 @@ class Host:
 class State:
     """All that an analysis keeps. `by` is what its report is to be grouped by, if anything."""
 
-    def __init__(self, observer: Observer | None = None, *, by: str | None = None) -> None:
+    def __init__(self, *, by: str | None = None) -> None:
         self.by = by
         self.processes = Processes()
         self.hosts: dict[Machine, Host] = {}
@@ -98,8 +89,6 @@ class State:
         self._weight = 0
         for make in registry.FOLDS:
             self.add_fold(make(self))
-        if observer is not None:
-            self.add_fold(_Observing(self, observer))
 
     def add_fold(self, fold: Fold) -> None:
         """Add a fold that only this analysis has. It sees the batches that come afterwards."""
@@ -270,17 +259,3 @@ def _distinct(pids: Ints) -> tuple[Ints, Ints]:
     offsets = pids - lowest
     is_present = np.bincount(offsets) > 0
     return np.flatnonzero(is_present) + lowest, (is_present.cumsum() - 1).take(offsets)
-
-
-class _Observing(Fold):
-    def __init__(self, state: State, observer: Observer) -> None:
-        super().__init__(state)
-        self._observer = observer
-
-    def handlers(self) -> dict[type[records.Record], Callable[[Chunk], None]]:
-        observer = self._observer
-        return {
-            records.PageFault: lambda chunk: observer.add_faults(chunk.faults),
-            records.Migration: lambda chunk: observer.add_moves(chunk.moves),
-            records.Kernel: lambda chunk: observer.add_kernels(chunk.table, chunk.owners),
-        }
