@@ -13,14 +13,32 @@ groups:
         expr: increase(kfd_vm_faults_total[10m]) > 0
         labels: {severity: warning}
         annotations:
-          summary: "A job made a forbidden access on GPU {{ $labels.gpu_id }} of {{ $labels.host }}"
+          summary: "A job made a forbidden memory access on GPU {{ $labels.gpu_id }} of {{ $labels.host }}"
+
+      # From the kernel log: a hung scheduler or ring, an uncorrectable error, the OOM killer.
+      - alert: GpuIncident
+        expr: >
+          time() - kfd_last_incident_timestamp_seconds{fatal="true", incident!~"gpu-reset|vm-fault"}
+          < 600
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.incident }} on {{ $labels.host }}, GPU {{ $labels.pci_address }}"
+          description: "To see what happened, run there: kfd-tracer report /var/lib/kfd-tracer --around {{ $labels.incident }}"
+
+      # The GPU carries on, but slower or with errors that it had to correct.
+      - alert: GpuDegraded
+        expr: >
+          time() - kfd_last_incident_timestamp_seconds{fatal="false", incident!="throttled"} < 600
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.incident }} on {{ $labels.host }}, GPU {{ $labels.pci_address }}"
 
       # The driver reports one stall on each GPU of the process, hence max and not sum.
       - alert: GpuJobStuck
         expr: max by (host, job_id) (kfd_open_stall_age_seconds) > 30
         labels: {severity: critical}
         annotations:
-          summary: "The queues of {{ $labels.job_id }} on {{ $labels.host }} have been stopped for over 30 s"
+          summary: "The GPU work of {{ $labels.job_id }} on {{ $labels.host }} has been stopped for over 30 s"
 
       - alert: GpuJobStalling
         expr: max by (host, job_id) (rate(kfd_stall_seconds_total[5m])) > 0.05
@@ -28,6 +46,16 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.job_id }} on {{ $labels.host }} keeps losing time to stalls"
+
+      # The kernel named the host's memory management, which the job's owner cannot mend.
+      - alert: HostStallsGpuJobs
+        expr: >
+          sum by (host, cause) (rate(kfd_stall_cause_seconds_total{
+            cause=~"compaction|reclaim|khugepaged|ksm|numa_balancing|writeback"}[5m])) > 0.05
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "Jobs on {{ $labels.host }} keep being stopped by the host's {{ $labels.cause }}"
 
       - alert: GpuMemoryPingPong
         expr: >

@@ -23,6 +23,18 @@ tests:
         values: "0+90000000000x35"
       - series: 'kfd_migrated_bytes_total{host="fine",job_id="7",gpu_id="1",direction="to_host"}'
         values: "0x35"
+      - series: 'kfd_last_incident_timestamp_seconds{host="bad",incident="smu-hang",pci_address="0000:0a:00.0",fatal="true"}'
+        values: "_x24 1500x10"
+      - series: 'kfd_last_incident_timestamp_seconds{host="fine",incident="smu-hang",pci_address="0000:0a:00.0",fatal="true"}'
+        values: "0x35"
+      - series: 'kfd_last_incident_timestamp_seconds{host="fine",incident="throttled",pci_address="0000:0a:00.0",fatal="false"}'
+        values: "_x24 1500x10"
+      - series: 'kfd_last_incident_timestamp_seconds{host="bad",incident="hardware-error",pci_address="0000:0a:00.0",fatal="false"}'
+        values: "_x24 1500x10"
+      - series: 'kfd_stall_cause_seconds_total{host="bad",job_id="7",cause="compaction"}'
+        values: "0+6x35"
+      - series: 'kfd_stall_cause_seconds_total{host="fine",job_id="7",cause="madvise"}'
+        values: "0+6x35"
       - {series: 'kfd_throttle_events_total{host="bad",gpu_id="1"}', values: "0+1x35"}
       - {series: 'kfd_throttle_events_total{host="fine",gpu_id="1"}', values: "0x24 1x10"}
       - {series: 'kfd_loss_gaps_total{host="bad",where="driver"}', values: "0+5x35"}
@@ -41,6 +53,9 @@ tests:
         exp_samples:
           - {labels: '{alertname="GpuReset",host="bad"}', value: 1}
           - {labels: '{alertname="GpuVmFault",host="bad"}', value: 1}
+          - {labels: '{alertname="GpuIncident",host="bad"}', value: 1}
+          - {labels: '{alertname="GpuDegraded",host="bad"}', value: 1}
+          - {labels: '{alertname="HostStallsGpuJobs",host="bad"}', value: 1}
           - {labels: '{alertname="GpuJobStuck",host="bad"}', value: 1}
           - {labels: '{alertname="GpuJobStalling",host="bad"}', value: 1}
           - {labels: '{alertname="GpuMemoryPingPong",host="bad"}', value: 1}
@@ -55,3 +70,9 @@ tests:
         exp_alerts:
           - exp_labels: {severity: critical, host: bad, gpu_id: "1"}
             exp_annotations: {summary: GPU 1 of bad was reset}
+      - alertname: GpuDegraded
+        eval_time: 30m
+        exp_alerts:
+          - exp_labels:
+              {severity: warning, host: bad, incident: hardware-error, pci_address: "0000:0a:00.0", fatal: "false"}
+            exp_annotations: {summary: "hardware-error on bad, GPU 0000:0a:00.0"}

@@ -1,303 +1,281 @@
-"""Batches folded into Prometheus series, whose number is bounded whatever comes in.
+"""Batches folded into Prometheus series.
+
+The counting is `analysis.live`'s, so the metrics agree with `top` and the report. This module gives
+each rise its labels, and starts at 0 every series for which silence means that nothing happened.
+That matters because Prometheus's rate() cannot see the first value of a new series.
 
 It reads no clock: `now_ns` is given, on this machine's CLOCK_BOOTTIME.
 """
 
-from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
 from tracer import records
+from tracer.analysis.live import Count, Live, LiveHost
+from tracer.analysis.processes import Life
 from tracer.kfd.pairing import Pairers
+from tracer.logs import incidents
 from tracer.records.batch import Batch
+from tracer.records.causes import CAUSES
+from tracer.records.coverage import Coverage
 from tracer.records.header import Header
-from tracer.text import printable
+from tracer.sinks import families
+from tracer.sinks.families import Family
+from tracer.sinks.series_table import UNKNOWN, Group, Host, Key, SeriesTable, Values, label
+from tracer.text import SECOND_NS
 
-MAX_SERIES = 100_000
-MAX_HOSTS = 4096
-MAX_GPUS = 128  # of one host
-MAX_PLACES = 16
-MAX_PROCESSES = 8192  # of one trace
-MAX_LABEL = 64
+MAX_PROCESSES = 16_384
+MAX_TRACES = 16_384
+MAX_WAITING = 4096  # processes
 # Events come before their process is described, and wait this long to learn their job.
-PATIENCE_NS = 10**9
-# How long a job's series outlive its last process, and a host's its last trace.
-KEEP_NS = 600 * 10**9
+PATIENCE_NS = SECOND_NS
 
-OTHER, UNKNOWN = "other", "unknown"
+UNPROVEN = "unproven"  # the cause of a stall of which the kernel's probes said nothing
 
-
-class Family(NamedTuple):
-    """`labels` follow `host`, and `job_id` where it is `per_job`. `needs` is a kind of event."""
-
-    name: str
-    help: str
-    labels: tuple[str, ...] = ("gpu_id",)
-    needs: str | None = None
-    per_job: bool = False
-
-
-STALLS = Family("kfd_stalls_total", "Stalls that have ended.", needs="queue_evict", per_job=True)
-STALL_SECONDS = STALLS._replace(
-    name="kfd_stall_seconds_total", help="Time in stalls that have ended, summed over processes."
-)
-STALL_AGE = STALLS._replace(
-    name="kfd_open_stall_age_seconds", help="Age of the oldest stall that is still open, or 0."
-)
-FAULTS = Family("kfd_page_faults_total", "GPU page faults.", needs="fault_start", per_job=True)
-MIGRATED = Family(
-    "kfd_migrated_bytes_total",
-    "Bytes that the driver set out to move.",
-    ("gpu_id", "direction"),
-    "migrate_start",
-    per_job=True,
-)
-RESETS = Family("kfd_resets_total", "GPU resets that began.", needs="reset_start")
-VM_FAULTS = Family("kfd_vm_faults_total", "Forbidden accesses by a GPU.", needs="vm_fault")
-THROTTLES = Family("kfd_throttle_events_total", "Reports of throttling.", needs="throttle")
-GAPS = Family("kfd_loss_gaps_total", "Places where records are or may be missing.", ("where",))
-LOST = Family("kfd_lost_records_total", "Missing records, where they can be counted.", ("where",))
-UP = Family("kfd_tracer_up", "1 while a trace of this host is running.", ())
-INFO = Family("kfd_tracer_info", "What the trace can see.", ("version", "coverage"))
-
-_EVENTS = (STALLS, STALL_SECONDS, STALL_AGE, FAULTS, MIGRATED, RESETS, VM_FAULTS, THROTTLES)
-_INCIDENTS = {records.ResetStart: RESETS, records.VmFault: VM_FAULTS, records.Throttle: THROTTLES}
 # Faults and migrations are only counted, so that a storm costs no pairing.
-_FOR_STALLS = (
-    *(records.QueueEvict, records.QueueRestore),
-    *(records.Lost, records.Dropped, records.ProcessEnd, records.ProcessExit),
-)
-
-Key = tuple[Family, tuple[str, ...]]
-Values = dict[Key, float]
-Group = tuple[dict[str, str], Values]  # the labels that its series share
-
-
-def _label(text: object) -> str:
-    return printable(str(text)[:MAX_LABEL])[:MAX_LABEL]
+_NOT_PAIRED = (records.FaultStart, records.FaultEnd, records.MigrateStart, records.MigrateEnd)
+_DIRECTIONS = ("to_gpu", "to_host")
+# The incidents that have an event of the driver's. The others are only in the kernel log.
+_INCIDENT_EVENTS = {
+    "gpu-reset": records.ResetStart,
+    "vm-fault": records.VmFault,
+    "throttled": records.Throttle,
+}
 
 
-def _coverage(header: Header) -> str:
-    if "kfd" not in header.settings:
-        return UNKNOWN
-    kfd = header.settings["kfd"]
-    return _label(kfd.get("coverage", UNKNOWN)) if isinstance(kfd, dict) else "none"
+class _Figure(NamedTuple):
+    """Where one of `Count`'s figures goes. `labels` follow the first, and `unit` divides it."""
+
+    family: Family
+    labels: tuple[str, ...] = ()
+    unit: int = 1
 
 
-def _traced(header: Header) -> list[Family]:
-    """The families for which silence means zero. Others get a series by their first event."""
-    kfd = header.settings.get("kfd")
-    kinds = kfd.get("kinds") if isinstance(kfd, dict) else None
-    return [f for f in _EVENTS if isinstance(kinds, list | tuple) and f.needs in kinds]
+_FIGURES = {
+    "stalls": _Figure(families.STALLS),
+    "stalled_ns": _Figure(families.STALL_SECONDS, unit=SECOND_NS),
+    "process_stalled_ns": _Figure(families.CAUSE_SECONDS, unit=SECOND_NS),
+    "faults": _Figure(families.FAULTS),
+    "bytes_to_gpu": _Figure(families.MIGRATED, ("to_gpu",)),
+    "bytes_to_host": _Figure(families.MIGRATED, ("to_host",)),
+    "resets": _Figure(families.RESETS),
+    "vm_faults": _Figure(families.VM_FAULTS),
+    "throttles": _Figure(families.THROTTLES),
+    "incidents": _Figure(families.INCIDENTS),
+}
 
 
-class _Host:
-    def __init__(self, labels: dict[str, str]) -> None:
-        self.labels = labels
-        self.gpus: set[int] = set()
-        self.places = {"driver", "sink"}  # of loss
-        self.values: dict[str | None, Values] = {None: {}}  # by job
-        self.used_ns: dict[str | None, int] = {}
+class _Waiting(NamedTuple):
+    """The counts of a process that has not been described yet."""
 
-    def gpu(self, gpu_id: int | None) -> str:
-        if gpu_id is None:
-            return UNKNOWN
-        if len(self.gpus) < MAX_GPUS:
-            self.gpus.add(gpu_id)
-        return str(gpu_id) if gpu_id in self.gpus else OTHER
+    header: Header
+    since_ns: int
+    values: Values
 
 
-class _Trace:
-    def __init__(self, header: Header, host: _Host) -> None:
-        self.header, self.host, self.traced = header, host, _traced(header)
-        self.living: dict[int, str] = {}  # each pid's job
-        self.exited: dict[int, str] = {}
-        self.waiting: dict[int, tuple[int, Values]] = {}
-        self.stopped: dict[tuple[int, int], int] = {}  # since when, by pid and GPU
-
-    def job(self, pid: int) -> str:
-        return self.living.get(pid) or self.exited.get(pid, UNKNOWN)
-
-
-def _remember(jobs: dict[int, str], pid: int, job: str) -> None:
-    jobs[pid] = job
-    if len(jobs) > MAX_PROCESSES:
-        del jobs[next(iter(jobs))]
+def _job(process: Life) -> str:
+    return label(process.job or process.container or process.name or UNKNOWN)
 
 
 class Series:
-    """Past `max_jobs` on a host, or any other bound, counts go to the label value "other"."""
+    """Give it unpaired batches, and take a `snapshot` at any time. A host keeps `max_jobs` jobs."""
 
     def __init__(self, max_jobs: int) -> None:
-        self._max_jobs = max_jobs
-        self._hosts: dict[tuple[str, bool], _Host] = {}
-        self._traces: dict[Header, _Trace] = {}
+        self.table = SeriesTable(max_jobs)
+        self._live = Live(max_processes=MAX_PROCESSES, on_count=self._count)
         self._pairers = Pairers()
-        self._size = self._now_ns = 0
+        # Each running trace, and the processes that it has described and not seen exit.
+        self._running: dict[Header, dict[Life, None]] = {}
+        self._waiting: dict[Life, _Waiting] = {}
 
     def add(self, batch: Batch, now_ns: int) -> None:
-        self._now_ns = now_ns
-        trace = self._traces.get(batch.header) or self._begin(batch.header)
-        for process in batch.records(records.Process):
-            self._describe(trace, process)
-        self._count_memory(trace, batch)
-        self._count_stalls(trace, batch)
-        self._count_incidents(trace.host, batch)
-        for gone in batch.records(records.ProcessExit):
-            if job := trace.living.pop(gone.pid, None):
-                _remember(trace.exited, gone.pid, job)
+        """Count a batch of any trace."""
+        self.table.now_ns = now_ns
+        header = batch.header
+        if header not in self._running:
+            self._begin(header)
+        *abandoned, paired = self._pairers.feed(batch.without(_NOT_PAIRED))
+        for each in *abandoned, Batch.join([batch.only(_NOT_PAIRED), paired]):
+            self._live.add(each)
+        for description in batch.records(records.Process):
+            process = self._live.processes.of(header, description.pid, description.time_ns)
+            self._describe(header, process)
+        self._count_losses(self.table.host(header), batch)
         if batch.end:
-            self._end(trace)
+            self._end(header)
 
     def snapshot(self, now_ns: int, clock: Callable[[Header], int | None]) -> list[Group]:
-        """A copy of every series. `clock(header)` is now on that trace's clock, if it is known."""
-        self._now_ns = now_ns
-        ages: dict[tuple[_Host, str | None], Values] = {}
-        for trace in self._traces.values():
-            self._settle(trace, now_ns - PATIENCE_NS)
-            for job in {None, *trace.living.values()}:
-                self._group(trace.host, job)
-            for place, key, age in self._ages(trace, clock(trace.header)):
-                values = ages.setdefault((trace.host, place), {})
-                values[key] = max(values.get(key, 0), age)
-        self._expire()
-        return [
-            (host.labels | ({"job_id": job} if job else {}), values | ages.get((host, job), {}))
-            for host in self._hosts.values()
-            for job, values in host.values.items()
-        ]
+        """Return a copy of every series. `clock(header)` is now on that trace's clock, or None."""
+        table = self.table
+        table.now_ns = now_ns
+        open_stalls = list(self._live.open_stalls(now=clock))
+        overdue_ns = now_ns - PATIENCE_NS
+        self._stop_waiting(
+            p for p, waiting in self._waiting.items() if waiting.since_ns <= overdue_ns
+        )
+        for header in self._running:
+            self._forget_exited(header)
+            for job in {None, *map(_job, self._running[header])}:
+                table.keep(table.host(header), job)
+        running_hosts = {header.host for header in self._running}
+        table.zero(families.STALL_AGE)
+        for stall in open_stalls:
+            time_ns = clock(stall.header)
+            if stall.header.host in running_hosts and time_ns is not None:
+                host = table.host(stall.header)
+                key = Key(families.STALL_AGE, (host.gpu(stall.gpu_id),))
+                table.raise_to(host, _job(stall.life), key, (time_ns - stall.since_ns) / SECOND_NS)
+        for machine in self._live.hosts():
+            if machine.header.host in running_hosts:
+                self._date_incidents(machine)
+        return table.groups()
 
-    def _begin(self, header: Header) -> _Trace:
-        if len(self._traces) >= 4 * MAX_HOSTS:
-            self._end(next(iter(self._traces.values())))
-        name = _label(header.host or UNKNOWN)
-        if (name, header.simulated) not in self._hosts and len(self._hosts) >= MAX_HOSTS:
-            name = OTHER
-        labels = {"host": name} | ({"simulated": "true"} if header.simulated else {})
-        host = self._hosts.setdefault((name, header.simulated), _Host(labels))
-        trace = self._traces[header] = _Trace(header, host)
-        self._zero(trace, None)
-        if isinstance(header.settings.get("kfd"), dict):
-            self._count(host, None, (GAPS, ("driver",)), 0)
-        self._count(host, None, (GAPS, ("sink",)), 0)
-        self._count(host, None, (LOST, ("sink",)), 0)
-        self._forget(host.values[None], INFO)
-        info = _label(header.tracer_version or UNKNOWN), _coverage(header)
-        self._count(host, None, (INFO, info), 1)
-        self._count(host, None, (UP, ()), 0)
-        host.values[None][UP, ()] = 1
-        return trace
+    # Traces and processes
 
-    def _end(self, trace: _Trace) -> None:
-        self._settle(trace, self._now_ns)
-        del self._traces[trace.header]
-        if not any(other.host is trace.host for other in self._traces.values()):
-            self._group(trace.host, None)[1][UP, ()] = 0
-            for values in trace.host.values.values():
-                self._forget(values, STALL_AGE)
+    def _begin(self, header: Header) -> None:
+        if len(self._running) >= MAX_TRACES:
+            self._end(next(iter(self._running)))
+        self._running[header] = {}
+        table, coverage = self.table, Coverage.of(header)
+        host = table.host(header)
+        zeros = [Key(families.GAPS, ("sink",)), Key(families.LOST, ("sink",))]
+        if coverage.kinds is not None:
+            zeros.append(Key(families.GAPS, ("driver",)))
+        zeros += _measured_on_gpus(header, host, per_job=False)
+        zeros += [Key(families.INCIDENTS, (name,)) for name in _measured_incidents(header)]
+        for key in zeros:
+            table.add(host, None, key, 0)
+        table.remove(host, families.INFO)
+        info = label(header.tracer_version or UNKNOWN), coverage.scope
+        table.add(host, None, Key(families.INFO, info), 1)
+        table.raise_to(host, None, Key(families.UP), 1)
 
-    def _describe(self, trace: _Trace, process: records.Process) -> None:
-        job = _label(process.job or process.container or process.name or UNKNOWN)
-        trace.exited.pop(process.pid, None)
-        _remember(trace.living, process.pid, job)
-        # A counter that is born above zero hides its first rise from Prometheus's rate().
-        self._zero(trace, job)
-        for key, amount in trace.waiting.pop(process.pid, (0, {}))[1].items():
-            self._count(trace.host, job, key, amount)
+    def _end(self, header: Header) -> None:
+        self._stop_waiting(p for p, waiting in self._waiting.items() if waiting.header is header)
+        del self._running[header]
+        host = self.table.host(header)
+        if not any(self.table.host(other) is host for other in self._running):
+            self.table.remove(host, families.STALL_AGE)
+            self.table.remove(host, families.UP)
+            self.table.add(host, None, Key(families.UP), 0)
 
-    def _zero(self, trace: _Trace, job: str | None) -> None:
-        gpus = {trace.host.gpu(gpu.gpu_id) for gpu in trace.header.gpus}
-        for family in trace.traced:
-            endings = [("to_gpu",), ("to_host",)] if family is MIGRATED else [()]
-            for gpu in sorted(gpus) if family.per_job == (job is not None) else ():
-                for ending in endings:
-                    self._count(trace.host, job, (family, (gpu, *ending)), 0)
+    def _describe(self, header: Header, process: Life) -> None:
+        self._running[header][process] = None
+        if len(self._running[header]) > 2 * MAX_PROCESSES:
+            self._forget_exited(header)
+        coverage, host = Coverage.of(header), self.table.host(header)
+        if coverage.covers(process.pid, process.description):
+            zeros = list(_measured_on_gpus(header, host, per_job=True))
+            if coverage.kinds is not None and coverage.measures(records.QueueEvict):
+                zeros += [Key(families.CAUSE_SECONDS, (name,)) for name in _causes(header)]
+            for key in zeros:
+                self.table.add(host, _job(process), key, 0)
+        if process in self._waiting:
+            self._stop_waiting([process])
 
-    def _count_memory(self, trace: _Trace, batch: Batch) -> None:
-        if table := batch.tables.get(records.FaultStart):
-            rows = zip(table.numbers("pid"), table.numbers("gpu_id"), strict=True)
-            for (pid, gpu_id), count in Counter(rows).items():
-                self._charge(trace, pid, (FAULTS, (trace.host.gpu(gpu_id),)), count)
-        if table := batch.tables.get(records.MigrateStart):
-            columns = map(table.numbers, ("pid", "src_gpu_id", "dst_gpu_id", "size_bytes"))
-            for (pid, source, target, size), count in Counter(zip(*columns, strict=True)).items():
-                labels = trace.host.gpu(target or source), "to_gpu" if target else "to_host"
-                self._charge(trace, pid, (MIGRATED, labels), size * count)
+    def _forget_exited(self, header: Header) -> None:
+        known = self._live.processes.lives
+        self._running[header] = {
+            process: None
+            for process in self._running[header]
+            if process.exit_ns is None and process.index in known
+        }
 
-    def _count_stalls(self, trace: _Trace, batch: Batch) -> None:
-        for paired in self._pairers.feed(batch.only(_FOR_STALLS)):
-            if paired.header is not trace.header:
-                continue
-            for record in paired.records(records.QueueEvict, records.Stall):
-                place = record.pid, record.gpu_id
-                if not isinstance(record, records.Stall):
-                    trace.stopped.setdefault(place, record.time_ns or 0)
-                elif trace.stopped.pop(place, None) is not None and record.duration_ns is not None:
-                    gpu = (trace.host.gpu(record.gpu_id),)
-                    self._charge(trace, record.pid, (STALLS, gpu), 1)
-                    self._charge(trace, record.pid, (STALL_SECONDS, gpu), record.duration_ns / 1e9)
+    # Counting
 
-    def _count_incidents(self, host: _Host, batch: Batch) -> None:
-        for kind, family in _INCIDENTS.items():
-            for gpu_id in batch.tables[kind].values("gpu_id") if kind in batch.tables else ():
-                self._count(host, None, (family, (host.gpu(gpu_id),)), 1)
+    def _count(self, count: Count) -> None:
+        if count.figure not in _FIGURES:
+            return
+        family, more_labels, unit = _FIGURES[count.figure]
+        host = self.table.host(count.header)
+        if family.labels[0] == "gpu_id":
+            key = Key(family, (host.gpu(count.gpu_id), *more_labels))
+        elif count.label is None:
+            key = Key(family, (UNPROVEN,))
+        elif family is families.CAUSE_SECONDS and count.label not in CAUSES:
+            key = Key(family, (UNKNOWN,))  # a newer recording's cause, which we know by number
+        else:
+            key = Key(family, (count.label,))
+        process, amount = count.life, count.amount / unit
+        if process is None:
+            self.table.add(host, None, key, amount)
+        elif self._should_wait(process):
+            waiting = _Waiting(count.header, self.table.now_ns, {})
+            values = self._waiting.setdefault(process, waiting).values
+            values[key] = values.get(key, 0) + amount
+        else:
+            self.table.add(host, _job(process), key, amount)
+
+    def _should_wait(self, process: Life) -> bool:
+        has_room = process in self._waiting or len(self._waiting) < MAX_WAITING
+        return process.description is None and has_room
+
+    def _stop_waiting(self, processes: Iterable[Life]) -> None:
+        for process in list(processes):
+            waiting = self._waiting.pop(process)
+            for key, amount in waiting.values.items():
+                self.table.add(self.table.host(waiting.header), _job(process), key, amount)
+
+    def _count_losses(self, host: Host, batch: Batch) -> None:
         losses = [(lost.where, lost.count) for lost in batch.records(records.Lost)]
         losses += [("driver", dropped.count) for dropped in batch.records(records.Dropped)]
         for where, count in losses:
-            if len(host.places) < MAX_PLACES:
-                host.places.add(_label(where))
-            labels = (_label(where) if _label(where) in host.places else OTHER,)
-            self._count(host, None, (GAPS, labels), 1)
+            labels = (host.place(where),)
+            self.table.add(host, None, Key(families.GAPS, labels), 1)
             if count is not None:
-                self._count(host, None, (LOST, labels), max(count, 0))
+                self.table.add(host, None, Key(families.LOST, labels), max(count, 0))
 
-    def _charge(self, trace: _Trace, pid: int, key: Key, amount: float) -> None:
-        if pid in trace.living or (pid not in trace.waiting and len(trace.waiting) >= 1024):
-            self._count(trace.host, trace.job(pid), key, amount)
-        else:
-            values = trace.waiting.setdefault(pid, (self._now_ns, {}))[1]
-            values[key] = values.get(key, 0) + amount
+    def _date_incidents(self, machine: LiveHost) -> None:
+        host = self.table.host(machine.header)
+        for incident in machine.incidents:
+            unix_ns = machine.header.unix_ns(incident.end_ns)
+            # An incident that may yet turn out to be an ordinary exit has not been counted.
+            is_counted = host.values[None].get(Key(families.INCIDENTS, (incident.id,)))
+            if unix_ns is not None and is_counted:
+                fatal = "true" if incident.is_fatal else "false"
+                labels = incident.id, label(incident.pci_address or UNKNOWN), fatal
+                key = Key(families.LAST_INCIDENT, labels)
+                self.table.raise_to(host, None, key, unix_ns / SECOND_NS)
 
-    def _settle(self, trace: _Trace, until_ns: int) -> None:
-        for pid in [pid for pid, (since_ns, _) in trace.waiting.items() if since_ns <= until_ns]:
-            for key, amount in trace.waiting.pop(pid)[1].items():
-                self._count(trace.host, trace.job(pid), key, amount)
 
-    def _ages(self, trace: _Trace, time_ns: int | None) -> Iterator[tuple[str | None, Key, float]]:
-        for (pid, gpu_id), since_ns in trace.stopped.items() if time_ns is not None else ():
-            key: Key = STALL_AGE, (trace.host.gpu(gpu_id),)
-            job, key = self._count(trace.host, trace.job(pid), key, 0)
-            yield job, key, max((time_ns or 0) - since_ns, 0) / 1e9
+def _measured_on_gpus(header: Header, host: Host, *, per_job: bool) -> Iterator[Key]:
+    """Yield the series of each GPU that this trace would count. A text log does not say which."""
+    coverage = Coverage.of(header)
+    if coverage.kinds is None:
+        return
+    for family in families.FAMILIES:
+        if family.needs is None or family.labels[0] != "gpu_id" or family.per_job != per_job:
+            continue
+        for gpu in header.gpus:
+            if not coverage.measures(family.needs, gpu.gpu_id):
+                continue
+            if family is families.MIGRATED:
+                yield from (Key(family, (host.gpu(gpu.gpu_id), way)) for way in _DIRECTIONS)
+            else:
+                yield Key(family, (host.gpu(gpu.gpu_id),))
 
-    def _group(self, host: _Host, job: str | None) -> tuple[str | None, Values]:
-        if job not in host.values:
-            named = len(host.values.keys() - {None, OTHER})
-            job = job if named < self._max_jobs and self._size < MAX_SERIES else OTHER
-        host.used_ns[job] = self._now_ns
-        return job, host.values.setdefault(job, {})
 
-    def _count(
-        self, host: _Host, job: str | None, key: Key, amount: float
-    ) -> tuple[str | None, Key]:
-        """Add to a series, and return the one that it was."""
-        job, values = self._group(host, job)
-        family, labels = key
-        if key not in values and self._size >= MAX_SERIES and family.needs:
-            key = family, (OTHER, *labels[1:])
-        self._size += key not in values
-        values[key] = values.get(key, 0) + amount
-        return job, key
+def _measured_incidents(header: Header) -> Iterator[str]:
+    coverage = Coverage.of(header)
+    reads_log = _setting(header, "context", "kernel_log")
+    for name in incidents.IDS:
+        if name in _INCIDENT_EVENTS:
+            has_event = coverage.kinds is not None and coverage.measures(_INCIDENT_EVENTS[name])
+            # A GPU that sends no event for a fault still logs it. One that cannot tell of its
+            # throttling logs nothing either.
+            if has_event or (reads_log and name != "throttled"):
+                yield name
+        elif reads_log and name != "queue-error":  # which only a job's stderr tells of
+            yield name
 
-    def _forget(self, values: Values, family: Family) -> None:
-        for key in [key for key in values if key[0] is family]:
-            del values[key]
-            self._size -= 1
 
-    def _expire(self) -> None:
-        for name, host in list(self._hosts.items()):
-            for job, used_ns in list(host.used_ns.items()):
-                if self._now_ns - used_ns > KEEP_NS:
-                    self._size -= len(host.values.pop(job))
-                    del host.used_ns[job]
-            if None not in host.values:
-                self._size -= sum(map(len, self._hosts.pop(name).values.values()))
+def _causes(header: Header) -> list[str]:
+    """Return the causes that this trace can give a stall."""
+    if not _setting(header, "causes", "method"):
+        return [UNPROVEN]
+    return [UNPROVEN, *(cause for cause in CAUSES if cause != "exit")]  # an exit is no stall
+
+
+def _setting(header: Header, source: str, name: str) -> object:
+    settings = header.settings.get(source)
+    return settings.get(name) if isinstance(settings, dict) else None

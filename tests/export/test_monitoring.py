@@ -7,6 +7,7 @@ import shutil
 import subprocess
 import urllib.parse
 
+import attrs
 import pytest
 import yaml
 
@@ -23,10 +24,11 @@ from support.fleet import (
 )
 from support.recordings import GPU0, GPU1, header, write_batches
 from tracer import Batch, records
-from tracer.sinks import series
+from tracer.sinks.families import FAMILIES
 
 EXAMPLES = ROOT / "examples" / "monitoring"
 KINDS = ["queue_evict", "fault_start", "migrate_start", "reset_start", "vm_fault", "throttle"]
+MES_HANG = "amdgpu 0000:0a:00.0: amdgpu: MES failed to respond to msg=REMOVE_QUEUE"
 
 
 def check(program, *arguments, **options):
@@ -45,10 +47,10 @@ def test_promtool_accepts_the_rules_and_each_fires_when_it_should():
 
 
 def test_the_examples_and_the_docs_name_only_metrics_that_exist():
-    names = {f.name for f in vars(series).values() if isinstance(f, series.Family)}
+    names = {family.name for family in FAMILIES}
     for path in EXAMPLES.iterdir():
         assert set(re.findall(r"\bkfd_\w+", path.read_text())) <= names
-    assert set(re.findall(r"\bkfd_\w+", (ROOT / "docs" / "always-on.md").read_text())) == names
+    assert set(re.findall(r"\bkfd_\w+", (ROOT / "docs" / "metrics.md").read_text())) == names
 
 
 def test_systemd_accepts_the_unit_and_finds_it_hardened(tmp_path):
@@ -67,7 +69,8 @@ def node(path, host, scale):
         *faults(0, 100 * scale),
         records.MigrateStart(time_ns=5, pid=7, address=0, **route),
         *stall(10**9, (1 + scale) * 10**9),
-        *[reset()] * scale,
+        *(attrs.evolve(reset(n * 3600 * 10**9), sequence=n) for n in range(scale)),
+        records.KernelLog(time_ns=10**9, text=MES_HANG),
         records.Process(time_ns=0, pid=8, job=f"job{scale}"),
         stall(9 * 10**9, 0, pid=8, gpu_id=GPU0)[0],
     ]
