@@ -19,6 +19,11 @@ from tracer.export import parquet
 from tracer.records.schema import KINDS, fields
 
 SETUP, *QUERIES = re.findall(r"```sql\n(.*?)```", (ROOT / "docs/exports.md").read_text(), re.DOTALL)
+BY_PROCESS = """
+select host, pid, count(*) as stalls, sum(duration_ns) as stalled_ns,
+       max(duration_ns) as longest_stall_ns
+from records('process_stall') group by all
+"""
 
 
 @pytest.fixture
@@ -75,7 +80,10 @@ def test_the_totals_of_the_queries_equal_the_reports(sql, tmp_path, narrowing):
     cli("export", *files, "--format", "parquet", "-o", "history", *narrowing)
     report = json.loads(cli("report", *files, "--json", *narrowing).stdout)
     processes = {(process["host"], process["pid"]): process for process in report["processes"]}
-    stalls, paging, ranges, health, loss = map(sql, QUERIES)
+    jobs, paging, ranges, health, loss = map(sql, QUERIES)
+    stalls = sql(BY_PROCESS)
+    totals = {name: sum(row[name] for row in stalls) for name in ("stalls", "stalled_ns")}
+    assert jobs == [{"job": None, "cause": "unproven"} | totals]
 
     for rows in stalls, paging:
         assert {(row["host"], row["pid"]) for row in rows} == set(processes)
@@ -84,10 +92,12 @@ def test_the_totals_of_the_queries_equal_the_reports(sql, tmp_path, narrowing):
             assert all(row.values())
     assert {row["address"] for row in ranges} == {hex(2**63)}
     assert len(ranges) == len(processes)
-    day = {"day": datetime.date(2026, 2, 25), "gpu_id": GPU}
+    day = {"day": datetime.date(2026, 2, 25), "pci_address": None, "times": 1}
     assert health == [
-        day | {"host": host, "resets": 1, "vm_faults": 1, "throttles": 0}
+        day | {"host": host, "id": name}
         for host in ("007", "node/b")
+        for name in ("gpu-reset", "vm-fault")
+        if name == "gpu-reset" or (host, 1) in processes  # the fault is that process's
     ]
     assert sorted(tuple(row.values()) for row in loss if row["host"] == "007") == [
         ("007", "driver", 2, 3, 1),
@@ -101,7 +111,7 @@ def test_the_queries_read_several_exports_and_kinds_that_never_happened(sql, tmp
     assert list(map(sql, QUERIES)) == [[]] * 5
     (tmp_path / "night.log").write_text("9 1000 -42 d298 1\na 1700 -42 d298 0\n")
     cli("export", "night.log", "--format", "parquet", "-o", "history/tuesday")
-    assert sql(QUERIES[0]) == [
+    assert sql(BY_PROCESS) == [
         {"host": "night.log", "pid": 42, "stalls": 1, "stalled_ns": 700, "longest_stall_ns": 700}
     ]
     assert sql("select unix_ns, time from records('stall')") == [{"unix_ns": None, "time": None}]

@@ -10,11 +10,12 @@ from typing import Any, Protocol
 
 from tracer import files
 from tracer.export import csv, jsonl_bulk
+from tracer.export.derived import with_derived_rows
 from tracer.recording.merge import with_hosts
-from tracer.records import Record
+from tracer.records import Record, derived
 from tracer.records.batch import Batch
 from tracer.records.roles import LOSS
-from tracer.records.schema import BY_NAME, KINDS
+from tracer.records.schema import KINDS
 from tracer.text import plural
 
 # The formats work on whole columns, so a file's batches are joined up to about this size.
@@ -23,6 +24,8 @@ JOINED_BYTES = 4 << 20
 JOINED_BATCHES = 1024
 
 ALL = "all"
+_DERIVED = {kind.kind for kind in derived.KINDS}
+_OURS = {kind.kind: kind for kind in (*KINDS, *derived.KINDS)}
 
 Write = Callable[[Any], object]
 Kinds = list[type[Record]]
@@ -65,8 +68,8 @@ class Export:
         self._simulated: set[bool] = set()
         self._has_wall_clock: set[bool] = set()
         if ALL in self._names:
-            self._names = [kind.kind for kind in (*KINDS, *self._users_kinds)]
-        self._unseen = [name for name in self._names if name not in BY_NAME]
+            self._names = [kind.kind for kind in (*_OURS.values(), *self._users_kinds)]
+        self._unseen = [name for name in self._names if name not in _OURS]
         for name in self._unseen:
             if inputs.rereadable and not self._users_kinds_named(name):
                 raise UnknownKindError(name)
@@ -75,7 +78,7 @@ class Export:
         """Write one JSON object a record."""
         inputs = self._inputs
         merged = inputs.merged
-        for batch in self._chosen(inputs):
+        for batch in self._chosen(self._read(inputs)):
             if not inputs.rereadable:  # whether a pipe holds several traces shows as it is read
                 merged = inputs.merged
             for text in jsonl_bulk.encode(batch, merged=merged):
@@ -88,7 +91,7 @@ class Export:
         # The title waits for the first batch, so that an unreadable input writes nothing.
         title = encoder.title
         without_columns: set[str] = set()
-        for batch in self._chosen(self._inputs):
+        for batch in self._chosen(self._read(self._inputs)):
             write(title)
             title = b""
             without_columns.update(kind.kind for kind in batch.tables if kind not in kinds)
@@ -107,7 +110,7 @@ class Export:
 
         inputs = self._inputs
         timeline.write(
-            self._counted(inputs),
+            self._read(inputs, derive=True),
             write,
             names=canvas.Names(inputs.preview()),
             wall_clock=not inputs.rereadable or inputs.merged,
@@ -124,9 +127,10 @@ class Export:
 
         for old in files.files_in(path, parquet.FILES):
             self._inputs.check_output(old, force=True)
-        expected = [kind for kind in KINDS if self._keeps(kind)]
+        expected = [kind for kind in _OURS.values() if self._keeps(kind)]
+        batches = self._read(with_hosts(self._inputs), derive=True)
         with files.filling_folder(path, parquet.FILES, force=force) as folder:
-            parquet.write(self._chosen(with_hosts(self._inputs)), folder, expected)
+            parquet.write(self._chosen(batches), folder, expected)
 
     def remarks(self, path: str | os.PathLike[str] | None) -> Iterator[str]:
         """Yield the lines to tell the user. `path` is the output, or None for stdout."""
@@ -161,31 +165,40 @@ class Export:
             return [*KINDS, *self._users_kinds]
         kinds = []
         for name in self._names:
-            kinds += [kind for kind in KINDS if kind.kind == name] or self._users_kinds_named(name)
+            kinds += [_OURS[name]] if name in _OURS else self._users_kinds_named(name)
         return kinds
 
     def _keeps(self, kind: type[Record]) -> bool:
         return not self._names or kind.kind in self._names
 
     def _chosen(self, batches: Iterable[Batch]) -> Iterator[Batch]:
-        for batch in self._counted(batches):
+        for batch in batches:
             yield batch.only([kind for kind in batch.tables if self._keeps(kind)])
 
-    def _counted(self, batches: Iterable[Batch]) -> Iterator[Batch]:
-        # Whoever writes a pipe may be waiting to see its records come out.
-        for batch in _joined(batches) if self._inputs.rereadable else batches:
-            self._simulated.add(batch.header.simulated)
-            self._has_wall_clock.add(batch.header.unix_ns(0) is not None)
-            for kind, table in batch.tables.items():
-                if self._keeps(kind):
-                    self._records += table.length
-                elif kind in LOSS:
-                    self._hidden_losses += table.length
-                if kind.kind in self._unseen:
-                    self._unseen.remove(kind.kind)
+    def _read(self, batches: Iterable[Batch], *, derive: bool = False) -> Iterator[Batch]:
+        """Yield the batches and count them. With `derive`, derived rows are among the defaults."""
+        if self._inputs.rereadable:  # whoever writes a pipe may be waiting to see its records
+            batches = _joined(batches)
+        if _DERIVED.intersection(self._names) or (derive and not self._names):
+            batches = with_derived_rows(batches, self._warnings.append)
+        for batch in batches:
+            self._count(batch)
             yield batch
         if self._unseen and not self._inputs.rereadable:
             raise UnknownKindError(self._unseen[0])
+
+    def _count(self, batch: Batch) -> None:
+        self._simulated.add(batch.header.simulated)
+        self._has_wall_clock.add(batch.header.unix_ns(0) is not None)
+        for kind, table in batch.tables.items():
+            if kind in derived.KINDS and not self._names:
+                continue
+            if self._keeps(kind):
+                self._records += table.length
+            elif kind in LOSS:
+                self._hidden_losses += table.length
+            if kind.kind in self._unseen:
+                self._unseen.remove(kind.kind)
 
 
 def _joined(batches: Iterable[Batch]) -> Iterator[Batch]:

@@ -8,7 +8,9 @@ import attrs
 from tracer import records
 from tracer.analysis import cause_words
 from tracer.analysis.mark_words import spell_mark
+from tracer.records import derived
 from tracer.text import plural
+from tracer.views.phrases import TRIGGERS
 
 Values = Mapping[str, Any]
 
@@ -24,6 +26,7 @@ class Shape:
 
     row: Callable[[Values], str]
     name: Callable[[Values], str]
+    under_process: bool = True
     under_gpu: bool = True
 
 
@@ -106,6 +109,8 @@ _SHAPES: dict[type[records.Record], Shape] = {
     records.ProcessStart: Shape(_fixed("Processes"), lambda v: f"attach: {v['name']}"),
     records.ProcessEnd: Shape(_fixed("Processes"), lambda v: f"teardown: {v['name']}"),
     records.Mark: Shape(lambda v: f"Marks of thread {v['tid']}", _mark),
+    derived.ProcessStall: Shape(_fixed("Stopped"), lambda v: v["description"] or "stopped"),
+    derived.Incident: Shape(_fixed("Incidents"), lambda v: v["description"], under_process=False),
     records.StallCause: Shape(_fixed("Causes of stalls"), _cause),
     records.Invalidation: Shape(_fixed("Changes to GPU-mapped memory"), _invalidation),
     records.Allocation: Shape(_fixed("Allocations"), lambda v: f"allocate: {v['memory']}"),
@@ -115,13 +120,21 @@ _SHAPES: dict[type[records.Record], Shape] = {
     records.Unknown: Shape(_fixed("Undecoded lines"), lambda v: v["text"] or "line"),
     # Loss stands right under the host, where it shows while the groups are folded.
     records.Lost: Shape(_lost_row, _lost, under_gpu=False),
-    records.Dropped: Shape(_lost_row, _lost),
+    records.Dropped: Shape(_lost_row, _lost, under_process=False),  # its pid is the reader's
 }
 
 
 def shape(kind: type[records.Record]) -> Shape:
     """Return how a kind is drawn. One that is not listed, such as a user's own, gets its name."""
     return _SHAPES.get(kind) or Shape(_fixed(kind.kind), _fixed(kind.kind))
+
+
+def meaning(values: Values) -> str | None:
+    """Return in plain words what the driver's name for a record's trigger means."""
+    triggers = values.get("triggers") or [values.get("trigger")]
+    if not isinstance(triggers, tuple | list):
+        return None
+    return "; ".join(TRIGGERS[name] for name in map(str, triggers) if name in TRIGGERS) or None
 
 
 def gpu_of(values: Values) -> int | None:

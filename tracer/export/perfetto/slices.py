@@ -5,14 +5,13 @@ records are sorted into *styles*: those that agree in every other field. A style
 arguments are worked out once. The rest is spelled a column at a time, by `wire`.
 """
 
-from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from tracer import records
 from tracer.analysis.processes import Life
-from tracer.export.perfetto import shapes, wire
+from tracer.export.perfetto import code_names, shapes, wire
 from tracer.export.perfetto.canvas import LATEST_NS, Canvas
 from tracer.export.perfetto.packets import BEGIN, INSTANT
 from tracer.export.perfetto.tracks import Row, place_id
@@ -22,16 +21,12 @@ from tracer.records.schema import fields
 from tracer.records.table import Table
 
 MAX_RECORDS = 8192  # that are drawn at once
-MAX_FRAMES = 32  # of a sample's call chain that are named
 
 # Integers that differ from one record to the next, and that no name or row depends on.
 _OWN_NUMBERS = ("address", "size_bytes", "ip", "correlation_id", "dispatch_id")
 _OWN_TIMES = ("dispatch_ns", "complete_ns")
-# The same for lists and maps, which have to be spelled record by record.
-_OWN_OBJECTS = ("callchain", "fields")
 _WITH_FLOWS = (records.ApiCall, records.Kernel, records.Copy)
 _NO_PROCESS = -1
-_PERF_CONTEXT_MARKERS = 2**64 - 4095  # and above: in a call chain, these are not addresses
 
 
 class _Style(NamedTuple):
@@ -72,7 +67,7 @@ def _draw_piece(canvas: Canvas, table: Table) -> None:
         if not numbers.missing.all():
             parts.append(wire.argument(name, canvas.packets.argument_id(name), numbers))
     if table.kind is records.Sample:
-        parts.append(wire.Fields.of(list(_sample_arguments(canvas, table))))
+        parts.append(wire.Fields.of(code_names.of_samples(canvas, table)))
     if table.kind in _WITH_FLOWS:
         ids, missing = _integers(table, "correlation_id")
         salts = np.array([style.flow_salt for style in styles], np.uint64)[style_numbers]
@@ -102,7 +97,7 @@ def _styles(
     if _is_integer(table, "duration_ns"):
         apart.add("duration_ns")
     if table.kind is records.Sample:
-        apart.update(_OWN_OBJECTS)
+        apart.update(code_names.SAMPLE_FIELDS)
     shared = [name for name in table.columns if name not in apart]
     processes, process_numbers = _processes(canvas, table)
     keys = [has_end, process_numbers, *(_comparable(table, name) for name in shared)]
@@ -132,7 +127,8 @@ def _style(
         name += f" ({outcome})"
     is_open = outcome == "open" and not has_end
     event_type = BEGIN if has_end or is_open else INSTANT
-    template = canvas.packets.template(event_type, kind.kind, name, values.items())
+    arguments = [*values.items(), ("why", shapes.meaning(values))]
+    template = canvas.packets.template(event_type, kind.kind, name, arguments)
     gpu_id = shapes.gpu_of(values) if shape.under_gpu else None
     row = canvas.tree.row(canvas.group(process, gpu_id), shape.row(values))
     # Each process counts its own calls, anew in each trace. Perfetto has one space of ids.
@@ -144,7 +140,7 @@ def _processes(canvas: Canvas, table: Table) -> tuple[dict[int, Life], Array]:
     """Return the table's processes by their numbers, and the number of each record's."""
     found: dict[int, Life] = {}
     numbers = np.full(table.length, _NO_PROCESS)
-    if table.kind is records.Dropped:  # whose pid is the reader's
+    if not shapes.shape(table.kind).under_process:
         return found, numbers
     pids, missing = _integers(table, "pid")
     times = arrays.raw(table, "time_ns")
@@ -175,20 +171,3 @@ def _distinct(columns: list[Array]) -> tuple[Array, Array]:
     examples = dict(zip(keys, range(len(keys)), strict=True))
     places = {key: place for place, key in enumerate(examples)}
     return np.array(list(examples.values())), np.array(list(map(places.__getitem__, keys)))
-
-
-def _sample_arguments(canvas: Canvas, table: Table) -> Iterator[bytes]:
-    """Yield each sample's call chain and tracepoint fields, with the names of its code."""
-    symbols = canvas.names.symbols(canvas.names.machine(canvas.header))
-    names = ("pid", "time_ns", "ip", *_OWN_OBJECTS)
-    for pid, time_ns, ip, chain, extra in zip(*map(table.values, names), strict=True):
-        arguments = {"callchain": chain, "fields": extra}
-        place = symbols.locate(pid, ip, time_ns) if symbols and ip is not None else None
-        if place:
-            arguments |= {"object": place.path, "function": place.function}
-            arguments |= {"file": place.file, "line": place.line}
-        if symbols and chain:
-            returns = [frame for frame in chain if frame != ip and frame < _PERF_CONTEXT_MARKERS]
-            callers = symbols.locate_stack(pid, returns[:MAX_FRAMES], time_ns)
-            arguments["callers"] = [str(caller or "unknown") for caller in callers] or None
-        yield canvas.packets.arguments(arguments.items())

@@ -10,6 +10,7 @@ from tracer.export.perfetto.counters import Counters
 from tracer.export.perfetto.packets import Packets
 from tracer.export.perfetto.shapes import HIDDEN
 from tracer.export.perfetto.tracks import Tree
+from tracer.records import arrays, derived
 from tracer.records.batch import Batch
 from tracer.records.header import End, Header
 
@@ -66,6 +67,9 @@ class _Drawing:
             is_wanted = kind.kind in self._kinds if self._kinds else kind not in HIDDEN
             if not is_wanted:
                 continue
+            if kind is derived.ProcessStall and not self._kinds:
+                # Without a cause, it would only repeat the stalls that each GPU's row has.
+                table = table.where((~arrays.missing(table, "cause")).tobytes())
             if self._counters.draws(kind):
                 self._counters.draw(table)
             else:
