@@ -57,7 +57,7 @@ def test_one_trace_has_no_host_and_several_have(folder):
     assert stalls("a.msgpack") == [(None, None)]
     assert stalls(".") == stalls("joined") == both
     assert stalls("-", input=joined, text=False)[1] == both[1]
-    assert stalls("a.msgpack", "c.log") == [both[0], ("c.log", None)]
+    assert stalls("a.msgpack", "c.log") == [("c.log", None), both[0]]  # texts are read first
 
 
 @pytest.mark.parametrize("format", ["jsonl", "parquet"])
@@ -226,7 +226,7 @@ def test_what_is_worth_knowing_is_said():
     assert "(some simulated)" in cli("export", ".", "-o", "both.csv").stderr
     shutil.copy("a.msgpack", "copy.msgpack")
     line = refusal("a.msgpack", "copy.msgpack", "--format", "jsonl", status=0)
-    assert "a trace of a is in the inputs twice" in line
+    assert "a trace is in the inputs twice, and is counted once" in line
 
 
 def test_a_log_beside_a_recording_cannot_share_its_timeline(folder):

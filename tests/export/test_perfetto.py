@@ -59,7 +59,7 @@ def test_each_span_is_a_slice_on_its_track(tmp_path):
     batches.insert(2, Batch([named], header=header))
     on_gpu = f"node1 > train 1 > GPU {GPU} > "
     with export(tmp_path, batches) as query:
-        rows = query(SLICES + "order by ts, dur")
+        rows = query(SLICES + "where category != 'incident' order by ts, dur")
         assert [(text, name, ts - START, dur) for text, name, ts, dur in rows] == [
             (on_gpu + "Evictions", "evict: userptr", 10, 0),
             (on_gpu + "Stalls", "stall: userptr", 10, 20),

@@ -8,14 +8,17 @@ from array import array
 
 from tracer import Batch, End, Header, InputError
 from tracer.export import csv, jsonl, jsonl_bulk
+from tracer.export.derived import with_derived_rows
 from tracer.export.perfetto import timeline
-from tracer.recording.selection import Moment, Selection, Selector
+from tracer.recording.narrowing import Selector
+from tracer.recording.selection import Moment, Selection
 from tracer.records import arrays as columns
-from tracer.records import arrow
-from tracer.records.schema import BY_NAME, KINDS, fields
+from tracer.records import arrow, derived
+from tracer.records.schema import KINDS, fields
 from tracer.records.table import Table, pack
 
 EDGES = 0, 1, 2, 1000, 2**31 - 1, 2**31, 2**32 - 1, 2**62, 2**63 - 1, 2**63, 2**63 + 1, 2**64 - 1
+ALL = [kind.kind for kind in (*KINDS, *derived.KINDS)]
 TEXTS = "", "a", "=\n\x1b%s\0", "é" * 5000
 
 
@@ -69,14 +72,15 @@ def check(data):
     with contextlib.suppress(InputError):
         if selection:
             selector = Selector(selection)
-            selector.find_window(batches)
+            selector.search(lambda needs: batches)
             batches = list(selector.narrow(batches))
-        timeline.write(batches, io.BytesIO().write, wall_clock=pick((False, True)), kinds=BY_NAME)
+        batches = list(with_derived_rows(batches, print))
+        timeline.write(batches, io.BytesIO().write, wall_clock=pick((False, True)), kinds=ALL)
         for batch in batches:
-            assert b"".join(csv.Encoder(KINDS).encode(batch)).count(b"\n") == len(batch)
+            assert b"".join(csv.Encoder(batch.tables).encode(batch)).count(b"\n") == len(batch)
             in_bulk = b"".join(jsonl_bulk.spell(batch, merged=True))
             assert in_bulk.decode() == jsonl.encode(batch, merged=True)
-            arrow.describe(batch.header, batch.end)
+            arrow.describe(batch.header, end)
             for kind, table in batch.tables.items():
                 assert len(columns.to_numpy([batch], kind)["time_ns"]) == table.length
                 columns.to_arrow([batch], kind).validate(full=True)

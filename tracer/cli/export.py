@@ -2,16 +2,15 @@
 
 import os
 import signal
-from collections.abc import Iterable
-from typing import Any
+from typing import ClassVar
 
+import attrs
 import click
 
-from tracer.cli import inputs as input_options
-from tracer.cli import values
-from tracer.cli.inputs import open_inputs
+from tracer.cli import declare, summary, values
+from tracer.cli.declare import option
+from tracer.cli.inputs import FileArguments, NarrowingOptions, WindowOptions, open_files
 from tracer.cli.messages import say
-from tracer.cli.plan import with_options
 
 FORMATS = ("jsonl", "csv", "perfetto", "parquet")
 _SUFFIXES = {f".{name}": name for name in FORMATS} | {
@@ -19,103 +18,108 @@ _SUFFIXES = {f".{name}": name for name in FORMATS} | {
     ".pftrace": "perfetto",
     ".perfetto-trace": "perfetto",
 }
+_NAMES_OF_STDOUT = (None, "-", "/dev/stdout", "/dev/fd/1")
 
 
-@click.command("export")
-@click.option(
-    "--format",
-    type=click.Choice(FORMATS),
-    help="What to write.  [default: what OUT's suffix says]",
-)
-@click.option(
-    "-o",
-    "--output",
-    metavar="OUT",
-    type=click.Path(allow_dash=True, readable=False),
-    help="The file to write, or the folder for parquet.  [default: stdout, for jsonl and csv]",
-)
-@click.option("--force", is_flag=True, help="Replace OUT if it exists.")
-@click.option(
-    "--kind",
-    "kinds",
-    metavar="KIND",
-    multiple=True,
-    shell_complete=values.complete_kind,
-    help="Keep records of this kind. May be repeated.",
-)
-@with_options(input_options)
-def command(**options: Any) -> None:
-    """Convert recordings, text logs or folders of them for other tools.
+@attrs.frozen(kw_only=True)
+class ExportOptions:
+    HEADING: ClassVar[str] = "What to write"
+
+    format: str | None = option(
+        "--format",
+        type=click.Choice(FORMATS),
+        help="JSON lines for scripts, CSV for spreadsheets, Perfetto for a timeline, or Parquet "
+        "for SQL.  [default: what OUT's suffix says]",
+    )
+    output: str | None = option(
+        "-o",
+        "--output",
+        metavar="OUT",
+        type=values.PATH,
+        help="The file to write, or the folder for parquet.  [default: stdout, for jsonl and csv]",
+    )
+    force: bool = option("--force", is_flag=True, help="Replace OUT if it exists.")
+    kinds: tuple[str, ...] = option(
+        "--kind",
+        metavar="KIND",
+        multiple=True,
+        shell_complete=values.complete_kind,
+        help="Keep records of this kind. process_stall has one for each stall of a process, and "
+        "incident one for each fault, hang or reset. May be repeated.",
+    )
+
+    def choose_format(self) -> str:
+        """Return the format, or raise a usage error if it does not go with the output."""
+        _, suffix = os.path.splitext((self.output or "").rstrip("/"))
+        format = self.format or _SUFFIXES.get(suffix.lower())
+        if format is None:
+            raise click.UsageError(f"add --format, with one of {', '.join(FORMATS)}")
+        if self.output == "":
+            raise click.UsageError("-o needs a name")
+        if format == "parquet" and self.output in (None, "-"):
+            raise click.UsageError("Parquet is written as a folder: add -o FOLDER")
+        on_terminal = self.output in _NAMES_OF_STDOUT and os.isatty(1)
+        if format == "perfetto" and (self.output is None or on_terminal):
+            raise click.UsageError("a Perfetto trace is not text: add -o trace.pftrace")
+        return format
+
+    def kind_names(self) -> list[str]:
+        """Spell our own kinds as their records do. Any other word may be a kind in the inputs."""
+        names = []
+        for word in values.split_commas(self.kinds):
+            if word.lower() == "all":
+                return ["all"]
+            try:
+                names += [kind.kind for kind in values.parse_kinds([word], "--kind")]
+            except click.UsageError:
+                names.append(word)
+        return names
+
+
+@declare.command("export")
+def command(
+    arguments: FileArguments,
+    wanted: ExportOptions,
+    window: WindowOptions,
+    narrowing: NarrowingOptions,
+) -> None:
+    """Convert recordings for other tools.
+
+    FILE may also be a log, a PyTorch profiler trace, a folder, or - for standard input. Several
+    are merged.
 
     \b
-      kfd-tracer export trace.msgpack --format csv --kind stall
-      kfd-tracer export trace.msgpack -o trace.pftrace
+      kfd-tracer export trace.msgpack --format csv --kind process_stall
+      kfd-tracer export trace.msgpack torch.json -o trace.pftrace
       kfd-tracer export recordings/ --format parquet -o history
     """
-    from tracer import files
-    from tracer.export.convert import Export, UnknownKindError
+    format = wanted.choose_format()
+    path = wanted.output
+    if path in _NAMES_OF_STDOUT and format != "parquet":
+        path = None
+    summary.use_one_thread()
+    from tracer.export.convert import Export, UnknownKindError  # which imports numpy
 
-    format, path = _choose(options["format"], options["output"])
-    to_stdout = path in ("-", "/dev/stdout", "/dev/fd/1") and format != "parquet"
-    if format == "perfetto" and to_stdout and (options["output"] is None or os.isatty(1)):
-        raise click.UsageError("a Perfetto trace is not text: add -o trace.pftrace")
     # So that a batch system's kill, like Ctrl-C, leaves no partial file.
     for number in signal.SIGTERM, signal.SIGHUP:
         if signal.getsignal(number) is signal.SIG_DFL:
             signal.signal(number, _exit)
     # Whatever reads our stdout may be printing to the same terminal as the bar.
-    progress = not to_stdout or os.path.isfile(1)
-    force = options["force"]
-    with open_inputs(options, progress=progress) as inputs:
+    progress = path is not None or os.path.isfile(1)
+    with open_files(arguments.files, window, narrowing, progress=progress) as inputs:
         try:
-            export = Export(inputs, _kind_names(options["kinds"]))
-            if format == "parquet":
-                export.parquet(path, force=force)
-            elif to_stdout:
-                files.standard_stream("stdout", remedy="add -o FILE")
-                inputs.check_output("-", force=True)
-                with open(1, "wb", closefd=False) as stdout:
-                    getattr(export, format)(stdout.write)
-            else:
-                inputs.check_output(path, force=force)
-                with files.replacing(path, force=force) as file:
-                    getattr(export, format)(file.write)
+            export = Export(inputs, wanted.kind_names())
+            export.write(format, path, force=wanted.force)
         except UnknownKindError as error:
             values.parse_kinds([error.name], "--kind")  # refuses it, and offers the nearest
-            raise
-        except OSError as error:
+            raise click.UsageError(f"--kind: {error}") from None
+        except BrokenPipeError:  # as in `| head`, which is no failure
             inputs.hide_progress()
-            if to_stdout and isinstance(error, BrokenPipeError):  # as in `| head`: no failure
-                say("stopped early, because the program that reads stdout closed it")
-                return
-            raise files.cannot_write("stdout" if to_stdout else path, error) from None
-        for remark in export.remarks(None if to_stdout else path):
+            say("stopped early, because the program that reads stdout closed it")
+            return
+        for remark in export.remarks(path):
             say(remark)
-
-
-def _kind_names(texts: Iterable[str]) -> list[str]:
-    """Spell our own kinds as their records do. Any other word may be a user's kind."""
-    names = []
-    for word in values.split_commas(texts):
-        if word.lower() == "all":
-            return ["all"]
-        try:
-            names += [kind.kind for kind in values.parse_kinds([word], "--kind")]
-        except click.UsageError:
-            names.append(word)
-    return names
 
 
 def _exit(number: int, frame: object) -> None:
     raise SystemExit(128 + number)
-
-
-def _choose(format: str | None, path: str | None) -> tuple[str, str]:
-    format = format or _SUFFIXES.get(os.path.splitext((path or "").rstrip("/"))[1].lower())
-    if format is None:
-        raise click.UsageError(f"add --format, with one of {', '.join(FORMATS)}")
-    if path == "":
-        raise click.UsageError("-o needs a name")
-    if format == "parquet" and path in (None, "-"):
-        raise click.UsageError("Parquet is written as a folder: add -o FOLDER")
-    return format, path or "-"

@@ -4,13 +4,13 @@ The modules of the formats are imported only when they are used, since two of th
 """
 
 import functools
-import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, Protocol
+from typing import Any
 
 from tracer import files
 from tracer.export import csv, jsonl_bulk
 from tracer.export.derived import with_derived_rows
+from tracer.recording.inputs import Inputs
 from tracer.recording.merge import with_hosts
 from tracer.records import Record, derived
 from tracer.records.batch import Batch
@@ -31,18 +31,6 @@ Write = Callable[[Any], object]
 Kinds = list[type[Record]]
 
 
-class Source(Protocol):
-    """What an export needs of `recording.inputs.Inputs`."""
-
-    @property
-    def rereadable(self) -> bool: ...
-    @property
-    def merged(self) -> bool: ...
-    def __iter__(self) -> Iterator[Batch]: ...
-    def preview(self) -> Iterator[Batch]: ...
-    def check_output(self, path: str, *, force: bool) -> None: ...
-
-
 class UnknownKindError(ValueError):
     """A kind was asked for that is neither ours nor in the inputs."""
 
@@ -52,14 +40,14 @@ class UnknownKindError(ValueError):
 
 
 class Export:
-    """Writes `inputs` once, with the method of the format's name.
+    """One export of `inputs`. Call `write` once.
 
     `kinds` are the names of the kinds of record to keep. Without any, each format has its own
     choice; ALL leaves nothing out. A name that is not ours is looked for in the inputs, which may
     raise UnknownKindError. Afterwards, `remarks` has what the user should know.
     """
 
-    def __init__(self, inputs: Source, kinds: Sequence[str] = ()) -> None:
+    def __init__(self, inputs: Inputs, kinds: Sequence[str] = ()) -> None:
         self._inputs = inputs
         self._names = list(dict.fromkeys(kinds))
         self._warnings: list[str] = []
@@ -74,7 +62,49 @@ class Export:
             if inputs.rereadable and not self._users_kinds_named(name):
                 raise UnknownKindError(name)
 
-    def jsonl(self, write: Write) -> None:
+    def write(self, format: str, path: str | None, *, force: bool = False) -> None:
+        """Write "jsonl", "csv" or "perfetto" to a file or, with None, stdout; or "parquet".
+
+        Nothing is replaced without `force`, and never an input. A failure leaves what was there,
+        and is an OutputError, but for BrokenPipeError when stdout's reader has gone.
+        """
+        streams = {"jsonl": self._jsonl, "csv": self._csv, "perfetto": self._perfetto}
+        try:
+            if path is None:
+                files.standard_stream("stdout", remedy="add -o FILE")
+                self._inputs.check_output("-", force=True)
+                with open(1, "wb", closefd=False) as stdout:
+                    streams[format](stdout.write)
+            elif format == "parquet":
+                self._parquet(path, force=force)
+            else:
+                self._inputs.check_output(path, force=force)
+                with files.replacing(path, force=force) as file:
+                    streams[format](file.write)
+        except OSError as error:
+            if path is None and isinstance(error, BrokenPipeError):
+                raise
+            raise files.cannot_write(path or "stdout", error) from None
+
+    def remarks(self, path: str | None) -> Iterator[str]:
+        """Yield the lines to tell the user. `path` is the output, or None for stdout."""
+        yield from self._warnings
+        if self._hidden_losses:
+            places = plural(self._hidden_losses, "place")
+            yield f"records may be missing in {places}: add --kind lost,dropped to see where"
+        if not self._records:
+            which = "records of those kinds" if self._names else "records"
+            yield f"there are no {which} to export: kfd-tracer report says what was traced"
+            return
+        exported = f"exported {plural(self._records, 'record')}"
+        if self._simulated == {True}:
+            yield f"{exported} (simulated) to {path or 'stdout'}"
+        elif True in self._simulated:
+            yield f"{exported} (some simulated) to {path or 'stdout'}"
+        elif path:
+            yield f"{exported} to {path}"
+
+    def _jsonl(self, write: Write) -> None:
         """Write one JSON object a record."""
         inputs = self._inputs
         merged = inputs.merged
@@ -84,7 +114,7 @@ class Export:
             for text in jsonl_bulk.encode(batch, merged=merged):
                 write(text)
 
-    def csv(self, write: Write) -> None:
+    def _csv(self, write: Write) -> None:
         """Write a row of titles, and then one row a record."""
         kinds = self._columns_kinds()
         encoder = csv.Encoder(kinds)
@@ -104,7 +134,7 @@ class Export:
                 "pipe cannot be searched for them first: save it to a file, or use --format jsonl"
             )
 
-    def perfetto(self, write: Write) -> None:
+    def _perfetto(self, write: Write) -> None:
         """Write a timeline."""
         from tracer.export.perfetto import canvas, timeline
 
@@ -121,7 +151,7 @@ class Export:
                 "a text log has no wall-clock time, so it is drawn in 1970: export it by itself"
             )
 
-    def parquet(self, path: str, *, force: bool) -> None:
+    def _parquet(self, path: str, *, force: bool) -> None:
         """Fill the folder `path`. With `force`, an earlier export there is replaced."""
         from tracer.export import parquet
 
@@ -131,24 +161,6 @@ class Export:
         batches = self._read(with_hosts(self._inputs), derive=True)
         with files.filling_folder(path, parquet.FILES, force=force) as folder:
             parquet.write(self._chosen(batches), folder, expected)
-
-    def remarks(self, path: str | os.PathLike[str] | None) -> Iterator[str]:
-        """Yield the lines to tell the user. `path` is the output, or None for stdout."""
-        yield from self._warnings
-        if self._hidden_losses:
-            places = plural(self._hidden_losses, "place")
-            yield f"records may be missing in {places}: add --kind lost,dropped to see where"
-        if not self._records:
-            which = "records of those kinds" if self._names else "records"
-            yield f"there are no {which} to export: kfd-tracer report says what was traced"
-            return
-        exported = f"exported {plural(self._records, 'record')}"
-        if self._simulated == {True}:
-            yield f"{exported} (simulated) to {path or 'stdout'}"
-        elif True in self._simulated:
-            yield f"{exported} (some simulated) to {path or 'stdout'}"
-        elif path:
-            yield f"{exported} to {path}"
 
     @functools.cached_property
     def _users_kinds(self) -> Kinds:
