@@ -10,7 +10,7 @@ from typing import Any
 from tracer.records import custom
 from tracer.records.base import Record
 from tracer.records.batch import Batch
-from tracer.records.schema import BY_NAME, CODES, MAX_DEPTH, Field, fields, item_types
+from tracer.records.schema import BY_NAME, CODES, MAX_DEPTH, Field, fields
 from tracer.records.table import Column, Table, Texts, view
 
 MAX_RECORDS = 1 << 17  # in one frame
@@ -109,7 +109,7 @@ def _check_types(values: Any, allowed: typing.AbstractSet[type]) -> None:
 
 def _unpack_objects(field: Field, values: tuple[Any, ...]) -> list[Any]:
     present = [value for value in values if value is not None] if field.optional else values
-    container, allowed = typing.get_origin(field.type), item_types(field)
+    container, allowed = field.container, field.item_types
     _check_types(present, {container})
     if allowed is None:
         return [free_form(value) for value in values]

@@ -114,8 +114,6 @@ def _plain_type(annotation: Any) -> Any:
 class Field:
     """How one field is stored. For an object, the numeric attributes mean nothing."""
 
-    __slots__ = ("code", "dtype", "form", "name", "names", "null", "optional", "type", "width")
-
     def __init__(self, name: str, annotation: Any) -> None:
         self.name = name
         annotation, self.optional = _without_none(annotation)
@@ -137,6 +135,8 @@ class Field:
         elif self.type is int and isinstance(detail, str) and detail in DTYPES:
             self.dtype = detail
         self.code, self.width, self.null = DTYPES[self.dtype]
+        self.container = typing.get_origin(self.type)  # tuple or dict, for an object
+        self.item_types = _item_types(self.container, typing.get_args(self.type))
 
 
 _FIELDS: dict[type[Record], dict[str, Field]] = {}
@@ -239,10 +239,11 @@ def is_plain(value: Any, depth: int = 0) -> bool:
     return value is None or isinstance(value, str | float | bytes)
 
 
-def item_types(field: Field) -> frozenset[type] | None:
+def _item_types(container: Any, arguments: tuple[Any, ...]) -> frozenset[type] | None:
     """Return the types that a tuple's items or a dict's values may have, or None for any."""
-    arguments = typing.get_args(field.type)
-    item = arguments[0] if typing.get_origin(field.type) is tuple else arguments[1]
+    if container is None:
+        return None
+    item = arguments[0] if container is tuple else arguments[1]
     if item is Any:
         return None
     return frozenset({float, int} if item is float else {item})
@@ -250,8 +251,7 @@ def item_types(field: Field) -> frozenset[type] | None:
 
 def holds(field: Field, value: Any) -> bool:
     """Say whether a value is of an object field's type, which is a tuple or a dict."""
-    allowed = item_types(field)
-    if typing.get_origin(field.type) is tuple:
+    if field.container is tuple:
         if not isinstance(value, tuple | list):
             return False
         items = value
@@ -259,7 +259,7 @@ def holds(field: Field, value: Any) -> bool:
         items = list(value.values())
     else:
         return False
-    return allowed is None or allowed.issuperset(map(type, items))
+    return field.item_types is None or field.item_types.issuperset(map(type, items))
 
 
 def enum_name(names: tuple[str, ...], number: int) -> str:

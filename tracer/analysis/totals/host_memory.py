@@ -1,17 +1,27 @@
-"""What the host's memory management did over time, to set beside each stall."""
+"""What the host's memory management did over time, to set beside each stall.
 
-from array import array
-from collections import Counter
+Each reading is a row: its start, its end, and how much each of the `SIGNS` rose. Running sums of
+the rows give the rise over any interval with two binary searches.
+"""
+
+import itertools
+from collections import Counter, defaultdict
 from collections.abc import Iterable
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from tracer import records
 from tracer.analysis.totals.tables import HUGE, Ints, Mask
+from tracer.records import arrays
+from tracer.records.table import Table
+
+Matrix = NDArray[np.int64]
 
 MAX_READINGS = 100_000  # of all hosts; past that, neighbours are joined
 MAX_COUNTERS = 256
+MAX_RISE = 2**48  # a counter that claims more in one reading is not believed
 # A counter may rise a moment before the eviction that it leads to.
 LEAD_NS = 20_000_000
 
@@ -35,7 +45,10 @@ NAMES = tuple(name.rstrip("_") for name in SIGNS)
 _COLUMNS = {name: column for column, name in enumerate(SIGNS)}
 _LEAST = np.array(list(SIGNS.values()))
 _NUMA = _COLUMNS["numa_pte_updates"]
-_WIDTH = 2 + len(SIGNS)
+_PRESSURE = "pressure_some_ns"
+_START, _END, _FIRST_RISE = 0, 1, 2  # the columns of a row
+_WIDTH = _FIRST_RISE + len(SIGNS)
+_PIECE_ROWS = 2**14  # so few that a sum of believable rises fits 64 bits
 
 
 def _column(name: str) -> int | None:
@@ -44,76 +57,127 @@ def _column(name: str) -> int | None:
     return _COLUMNS.get(name, _COLUMNS.get(name.partition("_")[0] + "_"))
 
 
+class _Entries(NamedTuple):
+    """Every item of some dicts: which dict it is in, its key as a code into `names`, its value."""
+
+    rows: Ints
+    codes: Ints
+    names: list[str]
+    values: Ints
+
+
+def _flatten(dicts: list[dict[str, int]]) -> _Entries:
+    lengths = np.fromiter(map(len, dicts), np.int64, len(dicts))
+    codes: defaultdict[str, int] = defaultdict(itertools.count().__next__)
+    keys = np.fromiter(map(codes.__getitem__, itertools.chain.from_iterable(dicts)), np.int64)
+    values = list(itertools.chain.from_iterable(map(dict.values, dicts)))
+    try:
+        numbers = np.fromiter(values, np.int64, len(values))
+    except OverflowError:
+        numbers = np.array([min(value, MAX_RISE) for value in values], np.int64)
+    return _Entries(np.repeat(np.arange(len(dicts)), lengths), keys, list(codes), numbers)
+
+
+class _Sums(NamedTuple):
+    """Readings in the order of their ends. Row n of `sums` adds up the first n."""
+
+    starts: Ints
+    ends: Ints
+    sums: Matrix
+
+
 class Memory:
-    """One host's readings."""
+    """The readings of one host. `totals` has how much every counter rose in all."""
 
     def __init__(self) -> None:
         self.totals: Counter[str] = Counter()
-        self._rows = array("q")  # start, end, and a rise for each sign
-        self._sorted: tuple[Ints, Ints, NDArray[np.int64]] | None = None
+        self._parts: list[Matrix] = []
+        self._count = 0
+        self._sums: _Sums | None = None
 
     def __len__(self) -> int:
-        return len(self._rows) // _WIDTH
+        return self._count
 
     def add(self, readings: Iterable[records.HostActivity]) -> None:
-        self._sorted = None
-        for reading in readings:
-            rises = [0] * len(SIGNS)
-            pressure = ("pressure_some_ns", reading.pressure_some_ns)
-            for name, rise in (*reading.vmstat.items(), pressure):
-                if not isinstance(rise, int) or not 0 < rise < 2**48:
-                    continue
-                if name in self.totals or len(self.totals) < MAX_COUNTERS:
-                    self.totals[name] += rise
-                if (column := _column(name)) is not None:
-                    rises[column] = min(rises[column] + rise, 2**48)
-            if reading.time_ns is not None:
-                end = min(max(reading.time_ns, 0), HUGE)
-                self._rows.extend([max(end - max(reading.interval_ns, 0), 0), end, *rises])
+        self.add_table(Table.of(records.HostActivity, list(readings)))
 
-    def matrix(self) -> NDArray[np.int64]:
-        rows = np.array(self._rows, np.int64).reshape(-1, _WIDTH)
-        return rows[rows[:, 1].argsort(kind="stable")]
+    def add_table(self, table: Table) -> None:
+        """Take a table of `HostActivity`."""
+        for start in range(0, table.length, _PIECE_ROWS):
+            self._add_piece(table.slice(start, min(start + _PIECE_ROWS, table.length)))
+
+    def _add_piece(self, table: Table) -> None:
+        rows = np.zeros((table.length, _WIDTH), np.int64)
+        found = _flatten(table.values("vmstat"))
+        for code, name in enumerate(found.names[: 2 * MAX_COUNTERS]):
+            entries = np.flatnonzero(found.codes == code)
+            self._add_counter(rows, name, found.rows[entries], found.values[entries])
+        self._add_counter(rows, _PRESSURE, np.arange(table.length), arrays.raw(table, _PRESSURE))
+        rows[:, _END] = arrays.raw(table, "time_ns").clip(0, HUGE)
+        rows[:, _START] = (rows[:, _END] - arrays.raw(table, "interval_ns").clip(0)).clip(0)
+        self._parts.append(rows[~arrays.missing(table, "time_ns")])
+        self._count += len(self._parts[-1])
+        self._sums = None
+
+    def _add_counter(self, rows: Matrix, name: str, places: Ints, rises: Ints) -> None:
+        rises = np.where((rises > 0) & (rises < MAX_RISE), rises, 0)
+        total = int(rises.sum())
+        if total and (name in self.totals or len(self.totals) < MAX_COUNTERS):
+            self.totals[name] += total
+        column = _column(name)
+        if column is not None:
+            earlier = rows[places, _FIRST_RISE + column]
+            rows[places, _FIRST_RISE + column] = np.minimum(earlier + rises, MAX_RISE)
+
+    def matrix(self) -> Matrix:
+        """Return a row for each reading, in the order of their ends."""
+        rows = np.concatenate([np.zeros((0, _WIDTH), np.int64), *self._parts])
+        if (np.diff(rows[:, _END]) < 0).any():
+            rows = rows[rows[:, _END].argsort(kind="stable")]
+        return rows
 
     def halve(self) -> None:
+        """Join each reading with its neighbour, to make room."""
         rows = self.matrix()
-        if len(rows) > 1:
-            pairs = np.arange(0, len(rows), 2)
-            halved = np.add.reduceat(rows, pairs)
-            halved[:, 0], halved[:, 1] = rows[pairs, 0], np.maximum.reduceat(rows[:, 1], pairs)
-            self._rows, self._sorted = array("q", halved.tobytes()), None
+        if len(rows) < 2:
+            return
+        halved, seconds = rows[::2].copy(), rows[1::2]
+        halved[: len(seconds), _FIRST_RISE:] += seconds[:, _FIRST_RISE:]
+        halved[: len(seconds), _END] = seconds[:, _END]
+        self._parts, self._count, self._sums = [halved], len(halved), None
 
-    def during(self, starts: Ints, ends: Ints) -> tuple[Mask, NDArray[np.int64]]:
-        """For each interval, whether any reading covers it, and each sign's rise in those."""
-        firsts, lasts, sums = self._readings(starts, ends)
-        return lasts > firsts, sums[lasts] - sums[firsts]
+    def during(self, starts: Ints, ends: Ints) -> tuple[Mask, Matrix]:
+        """Return for each interval whether any reading covers it, and each sign's rise in those."""
+        firsts, stops, sums = self._covering(starts, ends)
+        return stops > firsts, sums[stops] - sums[firsts]
 
     def rises(self, starts: Ints, ends: Ints) -> dict[str, int] | None:
-        """What rose in sorted intervals, counting each reading once. None if there was none."""
-        if not self._rows:
+        """Return what rose in sorted intervals, counting each reading once. None if unread."""
+        firsts, stops, sums = self._covering(starts, ends)
+        if not (stops > firsts).any():
             return None
-        firsts, lasts, sums = self._readings(starts, ends)
-        if not (lasts > firsts).any():
-            return None
-        firsts[1:] = np.maximum(firsts[1:], lasts[:-1])
-        total = (sums[np.maximum(lasts, firsts)] - sums[firsts]).sum(axis=0).tolist()
+        firsts[1:] = np.maximum(firsts[1:], stops[:-1])
+        total = (sums[np.maximum(stops, firsts)] - sums[firsts]).sum(axis=0).tolist()
         return {name: rise for name, rise in zip(NAMES, total, strict=True) if rise}
 
-    def _readings(self, starts: Ints, ends: Ints) -> tuple[Ints, Ints, NDArray[np.int64]]:
-        if self._sorted is None:
+    def _covering(self, starts: Ints, ends: Ints) -> tuple[Ints, Ints, Matrix]:
+        """Return each interval's first reading, the one after its last, and the running sums."""
+        if self._sums is None:
             rows = self.matrix()
-            sums = np.vstack([np.zeros((1, len(SIGNS)), np.int64), rows[:, 2:].cumsum(axis=0)])
-            self._sorted = np.maximum.accumulate(rows[:, 0]), rows[:, 1].copy(), sums
-        begun, ended, sums = self._sorted
-        firsts = np.searchsorted(ended, starts - LEAD_NS, "right")
-        return firsts, np.maximum(np.searchsorted(begun, ends, "right"), firsts), sums
+            none = np.zeros((1, len(SIGNS)), np.int64)
+            sums = np.vstack([none, rows[:, _FIRST_RISE:].cumsum(axis=0)])
+            self._sums = _Sums(np.maximum.accumulate(rows[:, _START]), rows[:, _END].copy(), sums)
+        firsts = np.searchsorted(self._sums.ends, starts - LEAD_NS, "right")
+        stops = np.maximum(np.searchsorted(self._sums.starts, ends, "right"), firsts)
+        return firsts, stops, self._sums.sums
 
 
-def moved_pages(rises: NDArray[np.int64]) -> Mask:
-    """Whether the host compacted, migrated, reclaimed or swapped enough to matter."""
+def moved_pages(rises: Matrix) -> Mask:
+    """Say whether the host compacted, migrated, reclaimed or swapped enough to matter."""
     return np.asarray((rises >= _LEAST)[:, :_NUMA].any(axis=1))
 
 
-def balanced_numa(rises: NDArray[np.int64]) -> Mask:
+def balanced_numa(rises: Matrix) -> Mask:
+    """Say whether NUMA balancing scanned any pages."""
     balanced: Mask = rises[:, _NUMA] > 0
     return balanced
