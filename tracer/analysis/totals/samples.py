@@ -7,24 +7,40 @@ samples in a range would blame the code that first filled it.
 
 import numpy as np
 
-from tracer.analysis.totals.paging import CPU_FAULT, Moves
-from tracer.analysis.totals.tables import Groups, Index, Ints, Names, Recent, Rows, ints, pick, raw
+from tracer.analysis.totals.spans import CPU_FAULT, Moves
+from tracer.analysis.totals.tables import (
+    Groups,
+    Index,
+    Ints,
+    Mask,
+    Names,
+    Recent,
+    Rows,
+    ints,
+    pick,
+    raw,
+)
 from tracer.records.table import Table
+from tracer.text import MILLISECOND_NS, SECOND_NS
 
 WINDOW = 200_000  # samples, and migrations, by which one may arrive before the other
-MAX_WAIT_NS = 50_000_000
-MAX_OVERTAKEN = 64  # by other threads' samples
+MAX_WAIT_NS = 50 * MILLISECOND_NS  # from a fault's sample to the start of its migration
+MAX_OVERTAKEN = 64  # how many samples of other threads may come between the two
+_RETRY_NS = SECOND_NS  # each CPU has its own ring, so a sample can come this much out of order
 
 
 class Culprits:
+    """Totals of samples by instruction, and the instructions that pulled ranges back."""
+
     def __init__(self) -> None:
         self.events = Names("sampled events")
         self._samples = Recent(4, WINDOW)  # process, time, address, ip
         self._pulls = Recent(4, WINDOW)  # process, time, address, end
         self._fresh = 0
         self._counts = Groups("sampled events", 2, np.add)
-        # By machine, event, process and ip; and by process, ip and range: count, and a time.
+        # By machine, event, process and ip: count, and a time.
         self._sites = Groups("sites", 4, np.add, np.maximum, limit=WINDOW, shrink=_commonest)
+        # By process, ip, and the start and end of a range: count, and a time.
         self._found = Groups("sites", 4, np.add, np.maximum, limit=WINDOW, shrink=_commonest)
 
     def add_samples(self, table: Table, lives: Ints, machine: int) -> None:
@@ -32,24 +48,24 @@ class Culprits:
         ips, ones = raw(table, "ip").view(np.int64), np.ones_like(lives)
         machines = np.full_like(lives, machine)
         sites = self._sites.add(machines, events, lives, ips, ones, times)
-        self._counts.add(sites[0], sites[1], sites[4])
-        present = np.unique(sites[1]).tolist()
+        site_machines, site_events, _, _, site_counts, _ = sites
+        self._counts.add(site_machines, site_events, site_counts)
+        present = np.unique(site_events).tolist()
         faults = [event for event in present if "fault" in (self.events.texts[event] or "")]
         rows = pick([lives, times, ints(table, "address"), ips], np.isin(events, faults))
         self._queue(self._samples, rows)
 
     def add_moves(self, moves: Moves) -> None:
-        rows = [moves.lives, moves.starts, moves.addresses, moves.sizes]
+        rows = [moves.lives, moves.starts, moves.addresses, moves.addresses + moves.sizes]
         rows = pick(rows, (moves.triggers == CPU_FAULT) & moves.succeeded)
-        rows[3] += rows[2]
         self._queue(self._pulls, rows)
 
     def sites(self) -> tuple[Index, Index]:
-        """By machine: each event's count, and its sites."""
+        """Return each event's count, and its instructions, both by machine."""
         return self._counts.index(), self._sites.index()
 
     def culprits(self) -> Index:
-        """By process: ip, the start and end of what it pulled back, how often, and a time."""
+        """Return by process: an ip, the start and end of what it pulled, a count and a time."""
         self._match(final=True)
         return self._found.index()
 
@@ -60,40 +76,48 @@ class Culprits:
         self._fresh += len(rows[0])
 
     def _match(self, *, final: bool) -> None:
+        """Find the sample of each waiting migration, and keep those whose sample may yet come."""
         self._fresh = 0
         if not self._samples.length or not self._pulls.length:
             return
         samples, pulls = Index.sorting(self._samples.rows()), Index.sorting(self._pulls.take())
         for life in pulls:
             times, starts, ends = pulls[life]
-            sampled, addresses, ips = samples[life]
-            lives = np.full_like(times, life)
-            # The sample of a later one may still be in its ring.
-            due = (
-                times <= sampled[-1] + (MAX_WAIT_NS if final else 0) if len(sampled) else times < 0
+            sample_times = samples[life][0]
+            # The sample of a migration after the latest sample may still be in its ring.
+            is_due = np.zeros(len(times), np.bool_)
+            if len(sample_times):
+                is_due = times <= sample_times[-1] + (MAX_WAIT_NS if final else 0)
+            is_matched = self._match_process(life, samples[life], pulls[life], is_due)
+            is_recent = times > times[-1] - _RETRY_NS
+            again = np.flatnonzero(~is_matched & (~is_due | is_recent))[-WINDOW // 2 :]
+            self._pulls.add(pick([np.full_like(times, life), times, starts, ends], again))
+
+    def _match_process(self, life: int, samples: Rows, pulls: Rows, is_due: Mask) -> Mask:
+        """Step back through the samples before each due migration. Return which found theirs."""
+        sample_times, addresses, ips = samples
+        times, starts, ends = pulls
+        is_matched = np.zeros(len(times), np.bool_)
+        searching = np.flatnonzero(is_due)
+        candidates = np.searchsorted(sample_times, times[searching], "right")
+        for _ in range(MAX_OVERTAKEN):
+            candidates = candidates - 1
+            is_near = sample_times[candidates.clip(0)] >= times[searching] - MAX_WAIT_NS
+            searching, candidates = pick([searching, candidates], is_near & (candidates >= 0))
+            if not len(searching):
+                break
+            touched = addresses[candidates]
+            is_hit = (starts[searching] <= touched) & (touched < ends[searching])
+            pull, sample = pick([searching, candidates], is_hit)
+            lives, ones = np.full_like(pull, life), np.ones_like(pull)
+            self._found.add(
+                lives, ips[sample], starts[pull], ends[pull], ones, sample_times[sample]
             )
-            unmatched, rows = np.ones(len(times), np.bool_), np.flatnonzero(due)
-            places = np.searchsorted(sampled, times[rows], "right")
-            for _ in range(MAX_OVERTAKEN):
-                places = places - 1
-                near = (places >= 0) & (sampled[places.clip(0)] >= times[rows] - MAX_WAIT_NS)
-                rows, places = rows[near], places[near]
-                if not len(rows):
-                    break
-                hit = (addresses[places] >= starts[rows]) & (addresses[places] < ends[rows])
-                mine, theirs = rows[hit], places[hit]
-                ones = np.ones_like(mine)
-                self._found.add(
-                    lives[mine], ips[theirs], starts[mine], ends[mine], ones, sampled[theirs]
-                )
-                unmatched[mine] = False
-                rows, places = rows[~hit], places[~hit]
-            # Each CPU has its own ring, so a recent one gets another chance.
-            again = unmatched & (~due | (times > times[-1] - 10**9))
-            self._pulls.add(
-                pick([lives, times, starts, ends], np.flatnonzero(again)[-WINDOW // 2 :])
-            )
+            is_matched[pull] = True
+            searching, candidates = pick([searching, candidates], ~is_hit)
+        return is_matched
 
 
 def _commonest(rows: Rows) -> Rows:
-    return pick(rows, np.argpartition(rows[4], -WINDOW // 2)[-WINDOW // 2 :])
+    counts = rows[-2]
+    return pick(rows, np.argpartition(counts, -WINDOW // 2)[-WINDOW // 2 :])

@@ -8,8 +8,9 @@ import attrs
 from tracer import records
 from tracer.analysis import wording
 from tracer.analysis.processes import Life, Machine
-from tracer.analysis.report.results import Calls, Finding, KernelCalls
+from tracer.analysis.report.results import Calls, Finding, HotRange, KernelCalls
 from tracer.analysis.totals.activity import Activity
+from tracer.analysis.totals.allocations import Allocations
 from tracer.analysis.totals.fold import Chunk, Fields, Fold, Handlers
 from tracer.analysis.totals.mappings import Mappings
 from tracer.analysis.totals.ranges import Ranges
@@ -32,8 +33,10 @@ class Work(Fold):
 
     def __init__(self, state: "State") -> None:
         super().__init__(state)
+        allocations = Allocations(state)
+        state.add_fold(allocations)
         self.activity = Activity(state.stalls)
-        self.ranges = Ranges()
+        self.ranges = Ranges(allocations.edges)
         self.mappings = Mappings()
         self.culprits = Culprits()
         self._kernels: dict[int, list[KernelCalls]] = {}
@@ -56,6 +59,10 @@ class Work(Fold):
 
     def listed(self) -> Iterable[int]:
         return {*self._kernels, *self._calls}
+
+    def range_fields(self, life: Life, hot: HotRange, facts: "Facts") -> Fields:
+        end = hot.address + hot.size_bytes
+        return {"kernels": self.activity.pulling_kernels(life.index, hot.address, end)}
 
     def host_fields(self, machine: Machine, facts: "Facts") -> Fields:
         return {"samples": facts.places.samples(machine)}
