@@ -117,6 +117,20 @@ def test_a_fault_of_the_firmware_is_not_blamed_on_a_kernel(report_on):
     assert "past a buffer" not in text_of(report.findings[0])
 
 
+@pytest.mark.parametrize(
+    ("story", "settings", "advice"),
+    [
+        (k.fault(5, client="CPF", walker_error=1), {"firmware.MES": "0x83"}, "This host has MES"),
+        (k.fault(5, client="CPF", walker_error=1), {"firmware.MES": "0x80"}, "Update the kernel"),
+        (k.mes_hang(5), {"firmware.MES": "0x83"}, "This host has MES"),
+        (k.mes_hang(5), {"amdgpu.cwsr_enable": "0"}, "No remedy is confirmed"),
+    ],
+)
+def test_the_advice_knows_the_hosts_versions(story, settings, advice, report_on):
+    report = report_on([r.HostSettings(time_ns=0, settings=settings), *recorded(story)])
+    assert report.findings[0].advice.startswith(advice)
+
+
 def test_a_fault_with_no_log_has_no_established_cause(report_on):
     report = report_on([VM_FAULT])
     assert report.incidents[0].suspect is None
@@ -265,6 +279,12 @@ def test_what_did_the_job_no_harm_is_listed_but_is_no_finding(report_on):
     )
     ours = [(2, "Out of memory: Killed process 4242 (python) total-vm:1kB")]
     assert ids(report_on(process() + recorded(ours))) == ["oom-kill"]
+
+
+def test_a_complaint_that_we_do_not_know_stands_in_the_way_of_an_all_clear(report_on):
+    summary = report_on(recorded(k.driver(1, "Illegal opcode in command stream"))).summary
+    assert "has 1 other complaint from the driver" in summary
+    assert report_on([]).summary.startswith("Nothing here explains a slowdown")
 
 
 def test_another_processes_fault_is_left_out_of_a_narrowed_report(report_on):

@@ -221,9 +221,9 @@ def test_the_lines_of_gpus_may_interleave():
 
 def test_a_burst_is_one_incident_for_each_process_with_the_first_details():
     story = k.fault(1) + [line for n in range(9) for line in k.fault(2 + n, address=n << 12)[:3]]
-    story += k.fault(11, pid=77) + k.fault(100)
+    story += k.fault(11, pid=1242) + k.fault(100)  # which is given the same pasid
     found = [(fault.pid, fault.count, fault.address) for fault in of_story(story)]
-    assert found == [(4242, 10, k.ADDRESS), (77, 1, k.ADDRESS), (4242, 1, k.ADDRESS)]
+    assert found == [(4242, 10, k.ADDRESS), (1242, 1, k.ADDRESS), (4242, 1, k.ADDRESS)]
 
 
 def test_what_a_gpu_says_while_it_is_reset_is_an_after_effect():

@@ -254,6 +254,11 @@ def test_any_other_file_is_refused_with_what_we_do_read(text, tmp_path):
         assert kind in refusal.value.remedy
 
 
+def test_an_empty_journal_suggests_sudo(tmp_path):
+    with pytest.raises(InputError, match="no entries: run it with sudo"):
+        report_on_text(tmp_path, "-- No entries --\n")
+
+
 def test_amd_smi_output_is_refused_by_name(tmp_path):
     text = "EVENT LISTENING:\n\nPress q and hit ENTER.\nGPU: 0\n    EVENT: PAGE_FAULT_START\n"
     with pytest.raises(InputError, match="amd-smi event, which cuts addresses to 32 bits"):

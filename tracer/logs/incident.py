@@ -176,6 +176,11 @@ class Incident:
         return _UNKNOWN_GPU if self.node is None else f"GPU node {self.node}"
 
     @property
+    def has_gpu(self) -> bool:
+        """Whether anything says which GPU it was."""
+        return self.gpu != _UNKNOWN_GPU
+
+    @property
     def process(self) -> str | None:
         """The process, such as "python (4242)"."""
         if self.pid is None:
@@ -236,7 +241,7 @@ def _vm_fault(incident: Incident) -> str:
         actor = f"{fault.unit} {'of' if fault.unit == SHADER else 'working for'} {process}"
     if actor is None:
         actor = _capital(incident.gpu)
-    elif incident.gpu != _UNKNOWN_GPU:
+    elif incident.has_gpu:
         actor = f"On {incident.gpu}, {actor}"
     elif fault.unit:
         actor = _capital(actor)

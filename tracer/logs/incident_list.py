@@ -166,8 +166,8 @@ def is_alike(one: Incident, other: Incident) -> bool:
         return False
     if one.id == "ring-timeout":
         return True  # whichever process is named may be a bystander
-    if one.pasid and other.pasid:
-        return one.pasid == other.pasid
+    if one.pasid and other.pasid and one.pasid != other.pasid:
+        return False  # the same one proves nothing: the next process gets it again
     return not _differ(one.pid, other.pid) or (one.tid is not None and one.tid == other.tid)
 
 

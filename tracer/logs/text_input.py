@@ -27,7 +27,7 @@ MAX_UNRECOGNISED_BYTES = 1 << 30  # a job's log may be long, and have its crash 
 
 _STEP = 256 << 10  # small enough to stay in the processor's cache while it is searched
 _JSON_OPENING = 4096
-_AMD_SMI_OPENING = 4096
+_SHORT_OPENING = 4096  # within which another tool's output names itself
 _WHAT_WE_READ = (
     "give a file from kfd-tracer record, a kernel log (journalctl -k, dmesg), a job's stderr with "
     "the runtime's error, an HSA_SVM_PROFILE log, a PyTorch trace, or a log of lines like "
@@ -57,6 +57,7 @@ class TextInput:
         self._opening: bytes | None = b""  # held until it shows whether this is a PyTorch trace
         self._torch: TorchTrace | None = None
         self._size = 0
+        self._is_empty_journal = False
 
     @property
     def header(self) -> Header:
@@ -111,12 +112,14 @@ class TextInput:
             self._torch = TorchTrace(self._name)
 
     def _read(self, block: bytes) -> None:
-        if self._size < _AMD_SMI_OPENING and b"EVENT LISTENING:" in block[:_AMD_SMI_OPENING]:
+        if self._size < _SHORT_OPENING and b"EVENT LISTENING:" in block[:_SHORT_OPENING]:
             raise InputError(
                 f"{self._name} is the output of amd-smi event, which cuts addresses to 32 bits "
                 "and garbles migrations",
                 remedy="record the job with kfd-tracer record, or give its kernel log",
             )
+        if self._size < _SHORT_OPENING and b"-- No entries --" in block[:_SHORT_OPENING]:
+            self._is_empty_journal = True
         self._size += len(block)
         if block:
             self._driver.feed(block)
@@ -181,6 +184,11 @@ class TextInput:
 
     def refusal(self) -> InputError:
         """Return the error for a text that was not recognised."""
+        if self._is_empty_journal:
+            return InputError(
+                f"{self._name} is journalctl's answer that it has no entries",
+                remedy="run it with sudo, and see journalctl --list-boots for what it kept",
+            )
         return InputError(
             f"{self._name} is not a recording, and has no driver line or kernel log in it",
             remedy=_WHAT_WE_READ,

@@ -6,6 +6,7 @@ docs/logs.md gives the source of every remedy. Where no cause is established, th
 from collections.abc import Callable
 from typing import NamedTuple
 
+from tracer.analysis.report.results import Versions
 from tracer.analysis.totals.incident_context import Context
 from tracer.logs.faults import COMMAND_PROCESSOR, COPY_ENGINE, SHADER
 from tracer.logs.incident import HARMLESS_ERRORS, Incident
@@ -19,11 +20,12 @@ class Advice(NamedTuple):
 
 
 class Situation(NamedTuple):
-    """An incident, the failure that it followed from if any, and what a recording adds."""
+    """An incident, the failure that it followed from if any, and what else is known."""
 
     incident: Incident
     origin: Incident | None
     context: Context
+    versions: Versions
 
 
 _FIND_THE_KERNEL = (
@@ -35,6 +37,10 @@ _REPORT = "If it stays, send AMD the output of kfd-tracer report --share."
 _GET_THE_LOG = (
     "The kernel log says more. On that machine, run: sudo journalctl -k -b | kfd-tracer report - "
     "(with -b -1 if it has rebooted since)."
+)
+_REPLACE_MES = (
+    "This host has MES firmware 0x83, which is reported to cause this on gfx1151 and was "
+    "withdrawn. Install another version of linux-firmware (or amdgpu-dkms-firmware), and reboot."
 )
 _RESTART = "Jobs that were on the GPU have to be restarted."
 _TAKE_OUT = (
@@ -57,7 +63,7 @@ def advise(situation: Situation) -> Advice:
 
 
 def _vm_fault(situation: Situation) -> Advice:
-    incident, _, context = situation
+    incident, context = situation.incident, situation.context
     fault = incident.fault
     if fault.gpu_is_gone:
         return Advice(
@@ -82,7 +88,7 @@ def _vm_fault(situation: Situation) -> Advice:
             f"{_UPDATE}. {_REPORT}",
         )
     if fault.suspect == "driver":
-        return _walker_error(fault.unit)
+        return _walker_error(fault.unit, situation.versions)
     if fault.suspect == "job":
         return Advice(
             "A kernel of the job likely ran past a buffer, or used one that was freed.",
@@ -107,11 +113,13 @@ def _vm_fault(situation: Situation) -> Advice:
     )
 
 
-def _walker_error(unit: str | None) -> Advice:
+def _walker_error(unit: str | None, versions: Versions) -> Advice:
     meaning = (
         f"It was {unit} that faulted, with a walker error: the GPU could not read its own page "
         "tables. Suspect the firmware or the driver, and not the job's kernels."
     )
+    if unit == COMMAND_PROCESSOR and _has_bad_mes(versions):
+        return Advice(meaning, _REPLACE_MES)
     if unit == COMMAND_PROCESSOR:
         known = "MES firmware 0x83 is reported to do this, where 0x80 did not"
     else:
@@ -125,30 +133,37 @@ def _scheduler_hang(situation: Situation) -> Advice:
         return Advice(
             "The scheduler is the firmware that starts and stops the GPU's queues. It should "
             "survive what came before, but that is likely what set it off.",
-            f"Mend the failure before it. {_scheduler_remedy(situation.incident.cause)}",
+            f"Mend the failure before it. {_scheduler_remedy(situation)}",
         )
     return Advice(
         "The scheduler is the firmware that starts and stops the GPU's queues. An ordinary "
         "request can hang it, so this is not the job's fault.",
-        _scheduler_remedy(situation.incident.cause),
+        _scheduler_remedy(situation),
     )
 
 
-def _scheduler_remedy(cause: str | None) -> str:
-    if "MES" in (cause or ""):
+def _has_bad_mes(versions: Versions) -> bool:
+    return "0x83" in versions.firmware.get("MES", "").split(", ")
+
+
+def _scheduler_remedy(situation: Situation) -> str:
+    is_mes = "MES" in (situation.incident.cause or "")
+    if is_mes and _has_bad_mes(situation.versions):
+        return _REPLACE_MES
+    if is_mes and situation.versions.parameters.get("amdgpu.cwsr_enable") != "0":
         return f"{_UPDATE}. Until then, booting with amdgpu.cwsr_enable=0 is reported to help."
     return f"No remedy is confirmed. {_UPDATE}. {_REPORT}"
 
 
 def _gpu_reset(situation: Situation) -> Advice:
-    incident, origin, _ = situation
+    incident, origin = situation.incident, situation.origin
     cause = incident.cause or ""
     meaning = "The contents of its memory were lost." if "vram_lost" in incident.facts else ""
     if origin is not None:
         remedy = "The reset was the driver's way out: mend the failure before it."
     elif "MES" in cause or "HWS" in cause:
         meaning += " The GPU's scheduler never answered the driver, which is not the job's fault."
-        remedy = _scheduler_remedy(cause)
+        remedy = _scheduler_remedy(situation)
     elif "RAS" in cause or "ECC" in cause:
         meaning += " The hardware reported an error that it could not correct."
         remedy = _TAKE_OUT

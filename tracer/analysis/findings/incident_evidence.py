@@ -64,7 +64,8 @@ def when(case: Case, *, is_one_of_several: bool) -> str | None:
     if moment is None:
         return None
     if is_one_of_several:
-        return f"The first was at {moment}, on {incident.gpu}."
+        on_gpu = f", on {incident.gpu}" if incident.has_gpu else ""
+        return f"The first was at {moment}{on_gpu}."
     length_ns = (incident.end_ns or 0) - (incident.time_ns or 0)
     if incident.count > 1 and length_ns:
         return f"From {moment}, for {format_duration(length_ns)}."
@@ -74,7 +75,8 @@ def when(case: Case, *, is_one_of_several: bool) -> str | None:
 def brief(case: Case) -> str:
     """Name one of several incidents in a few words."""
     incident, moment = case.incident, _moment(case)
-    who = f"{incident.process} on {incident.gpu}" if incident.process else incident.gpu
+    names = incident.process, incident.gpu if incident.has_gpu else None
+    who = " on ".join(filter(None, names)) or "one"
     return f"{who} at {moment}" if moment else who
 
 

@@ -53,7 +53,7 @@ def find(facts: Facts) -> Iterator[Finding]:
     groups: dict[tuple[str | None, str, Advice], list[Case]] = {}
     for machine, story in facts.fold(HostIncidents).stories.items():
         for case in _cases(facts, machine, story):
-            advice = advise(Situation(case.incident, case.origin, case.context))
+            advice = advise(Situation(case.incident, case.origin, case.context, case.host.versions))
             groups.setdefault((case.host.host, case.incident.id, advice), []).append(case)
     for (_, _, advice), cases in sorted(groups.items(), key=lambda group: _rank(group[1][0])):
         yield _finding(cases, advice)
@@ -139,7 +139,7 @@ def _lines(case: Case) -> tuple[str, ...]:
 def _title(cases: Sequence[Case]) -> str:
     first = cases[0]
     title = first.incident.description
-    gpus = dict.fromkeys(case.incident.gpu for case in cases)
+    gpus = {case.incident.gpu for case in cases if case.incident.has_gpu}
     if len(cases) > 1 and first.incident.id == "gpu-reset":
         title = _resets_title([case.incident for case in cases], len(gpus))
     elif len(cases) > 1:
@@ -154,7 +154,7 @@ def _title(cases: Sequence[Case]) -> str:
 
 
 def _resets_title(resets: Sequence[Incident], gpus: int) -> str:
-    if gpus == 1:
+    if gpus <= 1:
         title = f"{wording.sentence(resets[0].gpu)} was reset {len(resets):,} times"
     else:
         times = "" if gpus == len(resets) else f" {len(resets):,} times in all"

@@ -20,7 +20,7 @@ from tracer.text import SECOND_NS
 
 BEFORE_NS = 10 * SECOND_NS
 AFTER_NS = 5 * SECOND_NS
-MAX_WATCHED = 256  # incidents of one host; the latest are kept
+MAX_WATCHED = 256  # incidents of one host; the first and the latest are kept
 MAX_RECENT_ROWS = 100_000  # of each kind
 
 # The scheduler gets 9 s to answer by default, and the kernel log is read with some delay.
@@ -106,7 +106,7 @@ class Contexts:
 
     def add(self, batch: Batch, changed: list[Incident]) -> None:
         """Take a batch, and the incidents that it began or changed."""
-        for incident in changed[-MAX_WATCHED:]:
+        for incident in changed[:MAX_WATCHED]:
             if incident.time_ns is not None and incident.id in _WITH_CONTEXT:
                 self._watch(incident, incident.time_ns)
         for kind, recent in self._recent.items():
@@ -121,7 +121,7 @@ class Contexts:
         context = self._watched.get(incident)
         if context is None:
             if len(self._watched) >= MAX_WATCHED:
-                del self._watched[next(iter(self._watched))]
+                del self._watched[list(self._watched)[MAX_WATCHED // 2]]
             context = self._watched[incident] = Context()
             for kind, recent in self._recent.items():
                 if kind in _COUNTED and not recent.reaches_back_to(time_ns - BEFORE_NS):

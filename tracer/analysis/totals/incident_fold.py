@@ -173,14 +173,12 @@ class HostIncidents(Fold):
     def quiet_summary(self, facts: "Facts") -> str | None:
         stories = self.stories.values()
         complaints = sum(story.incidents.unexplained.count for story in stories)
-        if not stories or any(story.has_recording for story in stories):
-            return None
         if complaints:
             return (
                 "The kernel log shows no GPU fault, hang or reset that we know, but has "
                 f"{plural(complaints, 'other complaint')} from the driver."
             )
-        if any(story.chosen for story in stories):
+        if not stories or any(story.has_recording for story in stories):
             return None
         if any(trace.selected for trace in self.state.traces.values()):
             return "Nothing that was selected has a GPU fault, hang or reset."
