@@ -18,7 +18,12 @@ STDERR = (
     "Reason: Page not present or supervisor privilege.\n"
     "HW Exception by GPU node-2 (Agent handle: 0x55aa00001000) reason :GPU Hang\n"
 )
-UNTIMED = ("journal cat", "journal cat -r", "numbered by grep, with no times")
+UNTIMED = (
+    "journal json-pretty",
+    "journal cat",
+    "journal cat -r",
+    "numbered by grep, with no times",
+)
 
 
 def story_of(report):
@@ -109,8 +114,9 @@ BOOT_LINES = [
 ]
 
 
-def test_versions_come_from_the_boot_lines(tmp_path):
-    (host,) = report_on_text(tmp_path, k.dmesg(BOOT_LINES + k.crash())).hosts
+@pytest.mark.parametrize("spell", [k.dmesg, k.no_times])
+def test_versions_come_from_the_boot_lines(spell, tmp_path):
+    (host,) = report_on_text(tmp_path, spell(BOOT_LINES + k.crash())).hosts
     versions = host.versions
     assert (versions.kernel, versions.driver) == ("6.12.9-amd64", "6.14.14")
     assert versions.firmware == {"SMU": "78.128.0"}
@@ -241,6 +247,7 @@ def test_only_the_lines_that_matter_become_records(tmp_path):
     "text",
     [
         "root:x:0:0:root:/root:/bin/bash\n",
+        "Linux version 6.12.9 (builder@example) #1 SMP\n",
         "I use the amdgpu driver.\nProcess foo pid 12 has ended\n",
         "[    12.345] (II) AMDGPU(0): amdgpu is loaded\n",
         "Jan 15 08:00:00 node1 sudo[9]: COMMAND=/sbin/modprobe amdgpu\n",

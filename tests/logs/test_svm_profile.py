@@ -57,6 +57,13 @@ def test_an_event_that_we_cannot_decode_is_kept_and_said(event):
     assert "kept 1 event" in parser.problems[0]
 
 
+def test_no_break_spaces_and_the_runtimes_own_errors_cost_no_event():
+    text = PROFILE.replace(" ", "\u00a0") + "ROCr HMM event error: Read returned 0\n"
+    records = decode(text)
+    assert [each for each in records if each.kind != "unknown"] == decode(PROFILE)
+    assert [each.kind for each in records].count("unknown") == 1
+
+
 def test_beside_a_recording_of_one_process_it_is_that_processes(tmp_path):
     header = k.live_header(target="command", pid=4242, settings={"kfd": None})
     recording = write(tmp_path / "trace.msgpack", [], header, end_ns=200)

@@ -210,6 +210,7 @@ SPELLINGS = {
     "journal short-unix": _each(lambda s, text: f"{_wall(s).timestamp():f} node1 kernel: {text}"),
     "journal short-monotonic": _each(lambda s, text: f"{_boot(s)} node1 kernel: {text}"),
     "journal json": _each(_json),
+    "journal json-pretty": _each(lambda s, text: json.dumps(json.loads(_json(s, text)), indent=8)),
     "journal cat": no_times,
     "journal -r": _newest_first(journal),
     "journal cat -r": _newest_first(no_times),

@@ -14,7 +14,7 @@ Three steps follow each other.
 from collections.abc import Iterator, Sequence
 
 from tracer.logs import patterns, spellings
-from tracer.logs.boots import Boot
+from tracer.logs.boots import Boot, starts_boot
 from tracer.logs.lines import line_at, lines_with, skip_blank_lines
 from tracer.logs.patterns import Pattern, Role
 from tracer.logs.spellings import Line
@@ -96,8 +96,10 @@ class KernelText:
         line.is_kept = self._is_worth_keeping(line)
         if not line.is_kept and line.origin not in ("kernel", "boot"):
             return
-        self.recognised |= line.origin != "boot"
-        self.has_content |= line.is_kept
+        # A line like the kernel's first is also in /proc/version, and proves nothing by itself.
+        if line.origin != "boot" and not (line.origin == "bare" and starts_boot(line)):
+            self.recognised = True
+            self.has_content |= line.is_kept
         self._has_runtime_line |= line.origin == "runtime"
         lacks_keyword = line.is_kept and not any(word in line.text for word in _KEYWORD_TEXTS)
         if lacks_keyword or line.delta_ns is not None:
@@ -114,7 +116,7 @@ class KernelText:
             return line.message is not None or self.recognised or line.text.startswith("amdgpu ")
         if line.message and "command_line" in line.message.fields:
             return "BOOT_IMAGE=" in line.text or "root=" in line.text  # and so not a job's own
-        return line.message is not None and (self.recognised or not is_weak)
+        return line.message is not None and (self.recognised or not is_weak or starts_boot(line))
 
     def _order(self, line: Line) -> None:
         if self._is_reversed is False:

@@ -37,7 +37,8 @@ _HOST_AT_END = re.compile(r"[\d\]A-Z] (\w[\w.-]{0,100})$")
 _HOST_AT_START = re.compile(r"([A-Za-z][\w.-]{0,100}): $")  # as pdsh and clush put it
 _PASTE_MARKS = re.compile(r"(?:\s*>)* ?(?:(?:[\w./-]+[:-])?\d+[:-](?!\d)|\s*\d+\t)?")
 _DRIVER_PREFIX = re.compile(r"amdgpu(?: [0-9a-f]{4}:|: )|\[drm[:\]]")
-_BOOT_MARK = re.compile(r"-- (?:Boot (?P<id>[0-9a-f]{32})|Reboot) --")
+_PRETTY_MESSAGE = re.compile(r'\s*"MESSAGE" ?: ?(".*"),?')
+_BOOT_MARK = re.compile(r"-- (?:Boot [0-9a-f]{32}|Reboot) --")
 _RUNTIME_START = re.compile(
     r"Memory access fault|HW Exception|(?:Queue (?:\w{1,18} )?)?aborting with|Kernel Name: "
 )
@@ -67,7 +68,13 @@ class Line:
 def parse(raw: bytes) -> Line | None:
     """Return a line taken apart, or None if it is clearly another program's."""
     text = decode(visible(raw)).rstrip()
-    line = _from_json(text) if text.startswith("{") and '"MESSAGE"' in text else _from_text(text)
+    pretty = _PRETTY_MESSAGE.fullmatch(text)
+    if pretty:  # the entry's other fields are on other lines, so its time is not used
+        line = _from_text(_unquoted(pretty[1]))
+    elif text.startswith("{") and '"MESSAGE"' in text:
+        line = _from_json(text)
+    else:
+        line = _from_text(text)
     if line is None:
         return None
     line.text = line.text[: patterns.MAX_TEXT]
@@ -185,7 +192,7 @@ def _from_bare(text: str) -> Line:
 
 def _from_json(text: str) -> Line | None:
     try:
-        entry = json.loads(text)
+        entry, _ = json.JSONDecoder().raw_decode(text)  # a comma may follow
     except (ValueError, RecursionError):
         return None
     message = entry.get("MESSAGE")
@@ -208,6 +215,13 @@ def _from_json(text: str) -> Line | None:
     line.wall = None if unix_us is None else from_unix_ns(unix_us * MICROSECOND_NS)
     line.boot_ns = None if boot_us is None else boot_us * MICROSECOND_NS
     return line
+
+
+def _unquoted(string: str) -> str:
+    try:
+        return decode(json.loads(string).encode(errors="backslashreplace"))
+    except ValueError:
+        return string
 
 
 def _word(entry: dict[str, Any], name: str) -> str | None:

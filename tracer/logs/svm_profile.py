@@ -23,7 +23,7 @@ from tracer.records.header import End, Header
 from tracer.records.kfd import EVICT_TRIGGERS, MIGRATE_TRIGGERS, UNMAP_TRIGGERS
 from tracer.text import decode, plural
 
-KEYWORD = b"ROCr HMM event"
+KEYWORD = b"HMM"
 FORMAT = "svm-profile"
 BATCH = 8192
 
@@ -34,7 +34,7 @@ _MAX_ADDRESS = 2**64 - 1
 _GPU = r"GPU(\d{1,3})\(\w{1,18}\)"
 _AGENT = rf"(?:CPU|{_GPU})"
 _RANGE = r"\[(0x[0-9a-f]{1,16}|0|\(nil\)), (0x[0-9a-f]{1,16})\]"
-_EVENT = re.compile(r"ROCr HMM event: (\d{1,18}) (\w+) (.*)")
+_EVENT = re.compile(r"HMM event: (\d{1,18}) (\w+) (.*)")
 _MOVE = re.compile(rf"(\w+) {_AGENT}->{_AGENT} {_RANGE}")
 _FAULT = re.compile(rf"(\w+) {_GPU} (\d{{1,20}})")
 _QUEUE = re.compile(rf"(?:(\w+) )?{_GPU}")
@@ -92,7 +92,9 @@ class SvmProfile:
         for start in lines_with(block, [KEYWORD]):
             text = decode(visible(line_at(block, start)[0][:1024])).strip()
             event = _EVENT.search(text)
-            if not event:
+            if not event:  # such as the runtime's own complaint that it could not read
+                if self.recognised:
+                    self._keep_undecoded(self._latest_ns, text)
                 continue
             time_ns = int(event[1])
             if not self.recognised:
@@ -101,8 +103,11 @@ class SvmProfile:
             try:
                 self._add(time_ns, event[2], event[3])
             except (ValueError, KeyError):
-                self._undecoded += 1
-                self._records.append(records.Unknown(time_ns=time_ns, text=event[0]))
+                self._keep_undecoded(time_ns, text)
+
+    def _keep_undecoded(self, time_ns: int, text: str) -> None:
+        self._undecoded += 1
+        self._records.append(records.Unknown(time_ns=time_ns, text=text))
 
     def _begin(self, time_ns: int) -> None:
         """Join a recording of one process that was running then. Both count from boot."""
