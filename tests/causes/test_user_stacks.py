@@ -37,7 +37,7 @@ __attribute__((noinline)) static int inner(int bytes)
 	return 1;
 }
 
-__attribute__((noinline)) static int outer(int bytes) 
+__attribute__((noinline)) static int outer(int bytes)
 {
 	volatile int result = inner(bytes);
 	return result;

@@ -14,7 +14,7 @@ import pytest
 
 import tracer
 from support import KFD_TRACER, cli, json_lines, need_root, perf
-from tracer.cli import list_perf
+from tracer.doctor.inventory.perf import event_lines, find_events
 from tracer.perf import events, refusals, syscall
 from tracer.records import Counter, Notice, Sample
 
@@ -248,7 +248,7 @@ def test_list_says_what_is_not_allowed():
 
 def test_list_on_an_amd_machine(monkeypatch, tmp_path):
     perf.use_sysfs(monkeypatch, tmp_path, perf.PMUS | {"odd\x1b": {"events/a\nb": "config=1"}})
-    lines = list_perf.lines(list_perf.describe(), everything=False)
+    lines = list(event_lines(find_events(), everything=False))
     assert "  amdgpu_1: 6 events, 4 at once, machine-wide" in lines
     assert "amd_iommu_1/mem_trans_total/" in " ".join(lines)
     assert "tracefs is not mounted" in " ".join(lines)

@@ -15,7 +15,6 @@ from tracer.text import MILLISECOND_NS, format_duration, format_share, plural
 LEAST_NS = 50 * MILLISECOND_NS
 ONE_IN = 100
 LONG_NS = 500 * MILLISECOND_NS
-MAX_LOG_LINES = 3
 
 
 class StallSet:
@@ -91,9 +90,9 @@ class StallSet:
         return attrs.evolve(finding, kernel_log=self._slow_restore_lines(chosen))
 
     def _slow_restore_lines(self, chosen: Mask) -> tuple[str, ...]:
-        """Return the kernel's complaints about slow restores, if some of these were slow."""
+        """Return the kernel's last complaint about slow restores, if some of these were slow."""
         is_slow = (self.retries > 0) | (self.lengths >= LONG_NS)
         if not (chosen & is_slow & self.case.stalls.having(self.flags, "svm", "userptr")).any():
             return ()
         lines = self.case.facts.fold(HostIncidents).lines(self.case.life.machine, "slow-restore")
-        return lines[-MAX_LOG_LINES:]
+        return lines[-1:]

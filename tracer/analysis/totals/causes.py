@@ -20,7 +20,8 @@ from tracer.analysis.symbols.lookup import Symbols
 from tracer.analysis.symbols.places import site_at
 from tracer.analysis.totals.fold import NO_OWNER, Chunk, Fields, Fold, Handlers
 from tracer.analysis.totals.stalls import Episodes
-from tracer.analysis.totals.tables import Index, Ints, Rows, ints, joined
+from tracer.analysis.totals.tables import HUGE, Index, Ints, Rows, ints, joined
+from tracer.analysis.totals.traces import HeldTrace
 from tracer.records.causes import Invalidation, StallCause
 
 if TYPE_CHECKING:
@@ -66,6 +67,15 @@ class _Timeline:
         self.times = array("q", np.array(self.times, np.int64)[rows].tobytes())
         self.numbers = array("q", np.array(self.numbers, np.int64)[rows].tobytes())
 
+    def forget(self, ends: Ints, other_ends: Ints) -> int:
+        """Drop the causes of, and during, the stalls that have these ends. Return how many."""
+        times = np.array(self.times, np.int64)
+        # A cause belongs to the first stall that ends after it.
+        next_end = np.append(ends, HUGE)[np.searchsorted(ends, times)]
+        next_other_end = np.append(other_ends, HUGE)[np.searchsorted(other_ends, times)]
+        self.keep(np.flatnonzero(next_other_end <= next_end))
+        return len(times) - len(self.times)
+
     def match(self, starts: Ints, ends: Ints, unmeasured: Ints) -> Ints:
         """Return the row of each stall's cause, or NO_CAUSE.
 
@@ -98,14 +108,21 @@ class StallCauses(Fold):
         self._matched: dict[int, tuple[Ints, Ints]] = {}
         self._symbols: dict[Machine, Symbols] = {}
         self._unmeasured = Index(joined([], 2))  # by process: the starts of stalls with no end
-        state.stalls.on_drop.append(self._charge_dropped)
+        self._to_charge: list[Rows] = []  # process, start and end of stalls just dropped
+        state.stalls.on_drop.append(self._note_dropped)
 
     def handlers(self) -> Handlers:
         return {StallCause: self._add_causes, Invalidation: self._add_invalidations}
 
+    def after_chunks(self, trace: HeldTrace) -> None:
+        if self._to_charge and self._timelines:
+            self._charge_dropped()
+        self._to_charge = []
+
     def prepare(self, facts: "Facts") -> None:
         self._matched, self._symbols = {}, {}
-        self._unmeasured = Index(self.state.stalls.unmeasured()[:2])
+        if self._timelines:
+            self._charge_dropped()
         for life_index in self._victims():
             life = self.state.processes.lives[life_index]
             episodes = facts.episodes(life)
@@ -202,32 +219,37 @@ class StallCauses(Fold):
             victims.update(index for index in stalled if lives[index].machine in self._timelines)
         return victims
 
-    def _match(self, life: Life, starts: Ints, ends: Ints, *, forget: bool = False) -> Ints:
-        """Return the number of each stall's cause. With `forget`, those causes are used up."""
+    def _match(self, life: Life, starts: Ints, ends: Ints) -> Ints:
+        """Return the number of each stall's cause."""
         numbers = np.full(len(starts), NO_CAUSE, np.int64)
         for key in life.machine, life.index:  # one that names the victim has the last word
             timeline = self._timelines.get(key)
-            if timeline is None:
-                continue
-            rows = timeline.match(starts, ends, *self._unmeasured[life.index])
-            used = rows[rows != NO_CAUSE]
-            numbers[rows != NO_CAUSE] = np.array(timeline.numbers, np.int64)[used]
-            if forget and key is not life.machine:
-                self._length -= len(timeline.times)
-                timeline.keep(np.setdiff1d(np.arange(len(timeline.times)), used))
-                self._length += len(timeline.times)
+            if timeline is not None:
+                rows = timeline.match(starts, ends, *self._unmeasured[life.index])
+                found = rows != NO_CAUSE
+                numbers[found] = np.array(timeline.numbers, np.int64)[rows[found]]
         return numbers
 
-    def _charge_dropped(self, rows: Rows) -> None:
-        if not self._timelines:
-            return
-        by_process = Index(rows)
-        for life_index in by_process:
-            episodes = Episodes(*by_process[life_index])
+    def _charge_dropped(self) -> None:
+        """Add up the stalls that are no longer kept one by one, and forget their causes."""
+        kept = self.state.stalls.all_episodes()
+        self._unmeasured = Index(self.state.stalls.unmeasured()[:2])
+        dropped = Index.sorting(joined(self._to_charge, 3))
+        self._to_charge = []
+        for life_index in dropped:
+            starts, ends = dropped[life_index]
+            others = Episodes(*kept[life_index])
             life = self.state.processes.lives[life_index]
-            numbers = self._match(life, episodes.starts, episodes.ends, forget=True)
+            # Those that are kept count too, since each may have used up a cause.
+            both = np.concatenate([starts, others.starts]), np.concatenate([ends, others.ends])
+            numbers = self._match(life, *both)[: len(starts)]
             sums = self._dropped.setdefault(life_index, (Counter(), Counter()))
-            _add_up(*sums, numbers, episodes.ends - episodes.starts)
+            _add_up(*sums, numbers, ends - starts)
+            if life_index in self._timelines:
+                self._length -= self._timelines[life_index].forget(ends, others.ends)
+
+    def _note_dropped(self, rows: Rows) -> None:
+        self._to_charge.append(rows[:3])
 
     def _add_causes(self, chunk: Chunk) -> None:
         table = chunk.table

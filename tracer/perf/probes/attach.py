@@ -54,7 +54,7 @@ class Attacher:
         return tracepoints.event(self._definitions.add(function, fields))
 
     def open_function(self, function: str, mode: syscall.Mode) -> list[int]:
-        """Open a disabled probe at the start of a kernel function."""
+        """Open a disabled probe at the start of a kernel function, or of "module:function"."""
         if self.shares:
             return self.open_event(self.define(function), mode)
         pmu_type = kprobe_type()

@@ -13,7 +13,7 @@ _LARGEST_FUNCTION = 256 << 10
 # The top values in a call chain are markers such as "kernel mode from here on".
 _FIRST_MARKER = (1 << 64) - 4095
 _DIGITS = 16
-_FUNCTION = re.compile(rb"^[0-9a-f]{16} [tTwW] (?!__pfx_)[^\s]+", re.MULTILINE)
+_FUNCTION = re.compile(rb"^[0-9a-f]{16} [tTwW] (?!__pfx_).*", re.MULTILINE)
 
 
 def _module_names() -> list[bytes]:
@@ -46,13 +46,18 @@ class KernelSymbols:
             self._load()
 
     def address_of(self, function: str) -> int | None:
-        """Return a function's address, which is 0 if it is hidden, or None if there is none."""
+        """Return a built-in function's address: 0 if it is hidden, or None if there is none."""
         table = self._table
         at = table.find(f" {function}\n".encode())
         if at < 0:
             return None
         start = table.rfind(b"\n", 0, at) + 1
         return int(table[start : start + _DIGITS], 16)
+
+    def copies_of(self, function: str) -> list[str]:
+        """Return how a probe names each copy of a function: "module:function", unless built in."""
+        ends = re.findall(rb" %s(?:\t\[(\w+)\])?\n" % re.escape(function.encode()), self._table)
+        return sorted({f"{decode(module)}:{function}" if module else function for module in ends})
 
     def names(self, chain: bytes) -> tuple[str, ...]:
         """Return the functions of a sample's call chain, innermost first, with "?" for none."""
@@ -85,4 +90,4 @@ class KernelSymbols:
                 high = start
         if not best or address - int(best[:_DIGITS], 16) > _LARGEST_FUNCTION:
             return "?"
-        return decode(best.rpartition(b" ")[2])
+        return decode(best.split()[2])

@@ -18,7 +18,7 @@ from tracer.files import forks
 from tracer.host import privileges, procfs
 from tracer.perf import events, pmus, syscall, tracepoints
 from tracer.perf.probes import btf, definitions, hits, refusals
-from tracer.perf.probes.attach import Attacher, Mapped
+from tracer.perf.probes.attach import Attacher
 from tracer.perf.probes.hits import Hit, Point
 from tracer.perf.probes.kernel_symbols import KernelSymbols
 from tracer.perf.probes.task_names import TaskNames
@@ -35,11 +35,20 @@ NOTIFIERS = (
     "svm_range_cpu_invalidate_pagetables",
 )
 
-# Rings are locked memory. These are the bytes for one probe on all CPUs together, and the least
-# and most for one CPU. With many CPUs, all fit the 516 KiB for each that perf allows by default.
-_EVICTION_RINGS = (32 << 20, 256 << 10, 1 << 20)
-_CONTEXT_RINGS = (8 << 20, 64 << 10, 256 << 10)
-_INVALIDATION_RINGS = (64 << 20, 256 << 10, 4 << 20)
+
+class _RingBytes(NamedTuple):
+    """How much one probe's rings get: on all CPUs together, and at least and at most on one."""
+
+    in_all: int
+    least: int
+    most: int
+
+
+# Rings are locked memory. With many CPUs, those that are on by default fit in the 516 KiB for each
+# CPU that perf allows anyone.
+_EVICTION_RINGS = _RingBytes(32 << 20, 256 << 10, 1 << 20)
+_CONTEXT_RINGS = _RingBytes(8 << 20, 64 << 10, 256 << 10)
+_INVALIDATION_RINGS = _RingBytes(64 << 20, 256 << 10, 4 << 20)
 _NAMES_RING = 32 << 10
 _DUMMY = 9  # the software event that counts nothing
 
@@ -104,7 +113,7 @@ class ProbeSet:
             return []
         for function in functions:
             with contextlib.suppress(OSError, UnavailableError):
-                fds = self._attacher.open_function(function, syscall.Mode())
+                fds = self._open_copies(function, syscall.Mode())
                 _enable(fds)
                 self._counters[function] = fds
         return list(self._counters)
@@ -173,14 +182,29 @@ class ProbeSet:
         mode = hits.mode(arguments=True, user=True)
         try:
             # Samples are few, and a culprit must be looked at before it exits: wake at each.
-            fds = self._attacher.open_function(EVICTION, mode._replace(watermark=1))
+            fds = self._open_copies(EVICTION, mode._replace(watermark=1))
         except OSError as error:
             raise refusals.refused(error, EVICTION) from error
-        self._start(EVICTION, fds, Point.EVICTION, mode, _EVICTION_RINGS)
+        self._start(fds, Point.EVICTION, mode, _EVICTION_RINGS)
+        self.attached += self.symbols.copies_of(EVICTION)
         for function, point in (WAIT, Point.WAIT), (MOVE, Point.MOVE):
-            with contextlib.suppress(OSError, UnavailableError):
-                fds = self._attacher.open_function(function, mode)
-                self._start(function, fds, point, mode, _CONTEXT_RINGS)
+            try:
+                self._start(self._open_copies(function, mode), point, mode, _CONTEXT_RINGS)
+            except OSError as error:
+                refusal = refusals.refused(error, function)
+            except UnavailableError as error:
+                refusal = error
+            else:
+                self.attached += self.symbols.copies_of(function)
+                continue
+            cause = f"a stall for lack of GPU memory may have no culprit, because {refusal.cause}"
+            self.limits.append(UnavailableError(cause, remedy=refusal.remedy))
+
+    def _open_copies(self, function: str, mode: syscall.Mode) -> list[int]:
+        """Probe a function in every module that has it. The kernel refuses an ambiguous name."""
+        # One that is not listed is tried too, to have the kernel's own reason for refusing it.
+        copies = self.symbols.copies_of(function) or [function]
+        return [fd for copy in copies for fd in self._attacher.open_function(copy, mode)]
 
     def _open_tracepoints(self) -> bool:
         """Open the stand-ins, and say whether the one that matters is among them."""
@@ -200,7 +224,8 @@ class ProbeSet:
                 for fd in fds if condition else ():
                     syscall.set_filter(fd, condition or "")
                 sizes = _EVICTION_RINGS if point is Point.TIMER else _CONTEXT_RINGS
-                self._start(name, fds, point, mode, sizes)
+                self._start(fds, point, mode, sizes)
+                self.attached.append(name)
             except (OSError, UnavailableError):
                 if point is Point.TIMER:
                     return False
@@ -209,7 +234,7 @@ class ProbeSet:
     def _open_notifiers(self) -> None:
         fields = _notifier_fields()
         mode = hits.mode(fields=True)
-        present = [name for name in NOTIFIERS if self.symbols.address_of(name) is not None]
+        present = [copy for function in NOTIFIERS for copy in self.symbols.copies_of(function)]
         if not present:
             raise refusals.refused(OSError(errno.ENOENT, "absent"), NOTIFIERS[0])
         for function in present:
@@ -222,7 +247,8 @@ class ProbeSet:
                         "tracefs's kprobe_events is closed to this process", remedy="run as root"
                     ) from error
                 raise refusals.refused(error, function) from error
-            self._start(function, fds, Point.INVALIDATION, mode, _INVALIDATION_RINGS)
+            self._start(fds, Point.INVALIDATION, mode, _INVALIDATION_RINGS)
+            self.attached.append(function)
 
     def _open_names(self) -> None:
         flags = syscall.COMM | syscall.TASK | syscall.SAMPLE_ID_ALL | syscall.USE_CLOCKID
@@ -232,14 +258,11 @@ class ProbeSet:
         _enable(fds)
         self.names = TaskNames([each.ring for each in mapped])
 
-    def _start(
-        self, name: str, fds: list[int], point: Point, mode: syscall.Mode, sizes: tuple[int, ...]
-    ) -> None:
+    def _start(self, fds: list[int], point: Point, mode: syscall.Mode, sizes: _RingBytes) -> None:
         """Give a probe its rings, and enable it."""
-        total, least, most = sizes
-        share = 1 << (total // len(fds)).bit_length() - 1  # a power of two
+        share = 1 << ((sizes.in_all // len(fds)).bit_length() - 1)  # a power of two
         try:
-            mapped: list[Mapped] = self._attacher.map(fds, min(max(share, least), most))
+            mapped = self._attacher.map(fds, min(max(share, sizes.least), sizes.most))
         except OSError as error:
             self._attacher.discard(fds)
             raise refusals.no_memory() from error
@@ -247,7 +270,6 @@ class ProbeSet:
             self.wakeups.register(fd, select.EPOLLIN)
             self._streams.append(_Stream(ring, point, mode.sample_type))
         _enable(fds)
-        self.attached.append(name)
 
 
 def _enable(fds: list[int]) -> None:
