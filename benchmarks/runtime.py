@@ -1,4 +1,4 @@
-"""What --runtime adds to a HIP call and to a kernel launch, on the real runtime in the ROCm rig."""
+"""What --runtime adds to the job's calls, and whether it keeps up, on the rig's newest ROCm."""
 
 import json
 import os
@@ -7,13 +7,19 @@ import sys
 
 import tracer
 from benchmarks.harness import KFD_TRACER, ROOT, measure
-from tracer.records import ApiCall, Kernel, Lost
+from tracer.records import Allocation, ApiCall, Free, Kernel, Lost
 
-TARGETS_US = {"call": ("a HIP call", 0.25), "launch": ("a kernel launch", 4)}
+TARGETS_US = {
+    "call": ("a HIP call", 0.25),
+    "launch": ("a kernel launch", 4),
+    "allocation": ("an allocation", 5),
+    "free": ("a free", 5),
+}
 
 
 def rig_environment():
-    command = [sys.executable, ROOT / "tests/rigs/rocm-rig/rocm-rig", "--env"]
+    rig = ROOT / "tests/rigs/rocm-rig/rocm-rig"
+    command = [sys.executable, rig, "--rocm", "experimental", "--env"]
     lines = subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
     variables = dict(line.split("=", 1) for line in lines.splitlines())
     return os.environ | variables | {"ROCM_RIG_KERNEL_US": "0"}
@@ -26,7 +32,7 @@ def build(folder, environment):
     source = ROOT / "benchmarks/runtime_job.hip"
     clang = environment["ROCM_RIG_CLANG"]
     subprocess.run([clang, *flags.split(), source, "-o", f"{job}.o"], check=True)
-    link = [f"-L{libraries}", f"-Wl,-rpath-link,{libraries},--allow-shlib-undefined", "-lamdhip64"]
+    link = [f"{libraries}/libamdhip64.so", "-Wl,--allow-shlib-undefined"]
     subprocess.run(["gcc", f"{job}.o", *link, "-o", job], check=True)
     return job
 
@@ -39,13 +45,15 @@ def check_whole(path, figures):
     taken = 0
     with tracer.read(path) as recording:
         for batch in recording.batches(spans=False):
-            taken += batch.count(ApiCall) + batch.count(Kernel)
+            taken += sum(map(batch.count, (ApiCall, Kernel, Allocation, Free)))
             for lost in batch.records(Lost):
                 if lost.where == "runtime":
                     raise RuntimeError(f"the trace buffer overflowed: {lost}")
                 taken += lost.count or 0
-    # A launch is three calls and a kernel.
-    if taken < figures["call"]["count"] + 4 * figures["launch"]["count"]:
+    # A launch is three calls and a kernel. Each timed allocation or free is a call and a record,
+    # and comes with one of the other that is not timed.
+    fourfold = sum(figures[key]["count"] for key in ("launch", "allocation", "free"))
+    if taken < figures["call"]["count"] + 4 * fourfold:
         raise RuntimeError(f"only {taken} records for {figures}")
 
 
@@ -71,11 +79,32 @@ def compare(bench, job, environment, how, clocks, cores=None):
             bench.limit(title, added, "µs", at_most=at_most, baseline=baseline)
 
 
+def steady(bench, job, environment):
+    """A million calls a second, which must all be in the file."""
+    path, seconds = bench.scratch / "steady.msgpack", 1 if bench.quick else 10
+    record = [KFD_TRACER, "record", "--runtime", "--quiet", "--force", "-o", path, "--"]
+    missing, rates, cores = [], [], []
+    for _ in range(bench.rounds):
+        usage = measure([*record, job, "steady", seconds], env=environment)
+        made = json.loads(usage.stdout)
+        with tracer.read(path) as recording:
+            kept = sum(batch.count(ApiCall) for batch in recording.batches(spans=False))
+        missing.append(max(made["count"] - kept, 0))
+        rates.append(made["rate"] / 1e6)
+        cores.append((usage.cpu_s - made["cpu_s"]) / seconds)
+    title = f"A million HIP calls a second for {seconds} s"
+    bench.limit(f"{title}: the rate reached", rates, "million")
+    bench.limit(f"{title}: most missing from the file in a round", [max(missing)], "", at_most=0)
+    bench.limit(f"{title}: the tracer's CPU", cores, "cores")
+
+
 def run(bench):
     environment = rig_environment()
-    job = [build(bench.scratch, environment), 3 if bench.quick else 41]
+    program = build(bench.scratch, environment)
+    job = [program, 3 if bench.quick else 41]
     # On a small machine the tracer, and the thread that plays the GPU, preempt the job.
     first, *others = sorted(os.sched_getaffinity(0))
     if others:
         compare(bench, [*job, first], environment, "on its own core", ["wall"], others)
     compare(bench, job, environment, "sharing all cores", ["wall", "CPU"])
+    steady(bench, program, environment)

@@ -19,10 +19,6 @@ HIP_VERSIONS = ["6.3.3", "sid", NEWEST]
 VERSIONS = ["5.2.3", "6.0.2", "6.1.0", *HIP_VERSIONS]
 GPU = 4660
 PROGRAMS = TESTS / "runtime" / "programs"
-NAMES = {
-    "_Z5scalePf": "scale(float*)",
-    "_ZN3rig5shiftIiEEvPT_": "void rig::shift<int>(int*)",
-}
 
 
 def need_shim():
@@ -63,6 +59,16 @@ def hsa_job(*steps):
 
 def python_job(name, *arguments):
     return [sys.executable, PROGRAMS / f"{name}.py", *arguments]
+
+
+def plain_names(symbols):
+    """Each kernel's symbol as binutils demangles it."""
+    mangled = "".join(f"{symbol.removesuffix('.kd')}\n" for symbol in symbols)
+    command = [need_program("c++filt")]
+    plain = subprocess.run(
+        command, input=mangled, capture_output=True, text=True, check=True
+    ).stdout
+    return dict(zip(symbols, plain.splitlines(), strict=True))
 
 
 def unprivileged():
@@ -125,9 +131,10 @@ class Rig:
         truth = self.log("kernel", "hip_blit")
         assert len(kernels) == len(truth) > 0
 
+        names = plain_names({line["symbol"] for line in truth})
+
         def name(line):
-            symbol = line["symbol"].removesuffix(".kd")
-            return NAMES.get(symbol, symbol)
+            return names[line["symbol"]]
 
         ours = sorted((k.pid, k.name, list(k.grid), k.time_ns, k.duration_ns) for k in kernels)
         theirs = sorted((x["pid"], name(x), x["grid"], x["begin_ns"], x["end_ns"]) for x in truth)
