@@ -16,6 +16,7 @@ from tracer.analysis.totals.days import Days
 from tracer.analysis.totals.driver_counters import DriverCounters
 from tracer.analysis.totals.fold import Fold
 from tracer.analysis.totals.host_context import HostContext
+from tracer.analysis.totals.long_stalls import LongStalls
 from tracer.analysis.totals.losses import Losses
 from tracer.analysis.totals.marks import Marks
 from tracer.analysis.totals.paging import Paging
@@ -35,6 +36,7 @@ FOLDS: tuple[type[Fold], ...] = (
     DriverCounters,
     PerfCounters,
     Work,
+    LongStalls,
     Marks,
     incident_fold.HostIncidents,
 )
@@ -44,7 +46,7 @@ RULES: tuple[Rule, ...] = (
     job_death.find,
     incident_rules.find,
     each_process(earlier_stall.diagnose),
-    each_process(stall_rules.diagnose),  # type: ignore[arg-type,unused-ignore]
-    each_process(paging_rules.diagnose),  # type: ignore[arg-type,unused-ignore]
+    each_process(stall_rules.diagnose),
+    each_process(paging_rules.diagnose),
     slow_marks.find,
 )

@@ -8,7 +8,6 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 import attrs
-import numpy as np
 
 from tracer.analysis import registry, wording
 from tracer.analysis.findings import xnack
@@ -19,16 +18,12 @@ from tracer.analysis.report.results import (
     Finding,
     HostReport,
     HotRange,
-    LongStall,
     ProcessReport,
     Report,
 )
-from tracer.analysis.totals.activity import LONGEST
-from tracer.analysis.totals.causes import StallCauses
 from tracer.analysis.totals.driver_counters import DriverCounters
 from tracer.analysis.totals.fold import Fold
 from tracer.analysis.totals.losses import Losses
-from tracer.analysis.totals.stalls import IS_EXITED, IS_OPEN
 from tracer.records.coverage import Coverage
 
 if TYPE_CHECKING:
@@ -149,40 +144,11 @@ class Assembly:
             "exited": life.exit_ns is not None,
             "exit_status": life.exit.exit_status if life.exit else None,
             "signal": life.exit.signal if life.exit else None,
-            "longest_stalls": self._longest_stalls(life),
         }
         for fold in self._process_folds:
             fields.update(fold.process_fields(life, self.facts))
         observed_ns = max(self.facts.observed_ns(life), fields["stalled_ns"] or 0)
         return ProcessReport(observed_ns=observed_ns, **fields)
-
-    def _longest_stalls(self, life: Life) -> tuple[LongStall, ...]:
-        state = self._state
-        if life.index not in state.stalls.totals:
-            return ()
-        starts, ends, retries, flags = self.facts.all_episodes(life)
-        memory = state.hosts[life.machine].memory
-        origin_ns = self.facts.hosts[life.machine].start_ns or 0
-        causes = state.fold(StallCauses)
-        found = []
-        for row in np.argsort(starts - ends, kind="stable")[:LONGEST].tolist():
-            start_ns, its_flags = int(starts[row]), int(flags[row])
-            cause = causes.cause_of(life, start_ns)
-            stall = LongStall(
-                time_ns=start_ns,
-                offset_ns=start_ns - origin_ns,
-                duration_ns=int(ends[row]) - start_ns,
-                triggers=state.stalls.triggers(its_flags),
-                retries=int(retries[row]),
-                outcome=_outcome(its_flags),
-                host_activity=memory.rises(starts[row : row + 1], ends[row : row + 1]),
-                kernel=state.activity.running.get((life.index, start_ns)),
-                cause=cause.cause if cause else None,
-                culprit_pid=cause.culprit_pid if cause else None,
-                culprit_name=cause.culprit_name if cause else None,
-            )
-            found.append(stall)
-        return tuple(found)
 
     def _notes(
         self, blind_notes: list[Finding], *, complete: bool, has_findings: bool
@@ -221,9 +187,3 @@ def _is_driver_log(coverage: Coverage) -> bool:
 
 def _heat(hot: HotRange) -> tuple[int, int, int]:
     return hot.round_trips, hot.bytes_to_gpu + hot.bytes_to_host, hot.faults
-
-
-def _outcome(flags: int) -> str:
-    if flags & IS_OPEN:
-        return "open"
-    return "exited" if flags & IS_EXITED else "complete"

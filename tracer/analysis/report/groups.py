@@ -9,14 +9,16 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import attrs
+import numpy as np
 
 from tracer import records
 from tracer.analysis import cause_words, wording
 from tracer.analysis.findings.facts import Facts, ProcessFacts
 from tracer.analysis.processes import Machine
 from tracer.analysis.report.results import Group, HostReport, Incident, ProcessReport, Report
+from tracer.analysis.totals.causes import NO_CAUSE, StallCauses
 from tracer.analysis.totals.days import MAX_DAYS, Days, day_name, day_of
-from tracer.analysis.totals.tables import HUGE
+from tracer.analysis.totals.tables import HUGE, pick
 from tracer.text import SECOND_NS, format_duration, plural
 
 GROUPINGS = ("job", "host", "cause", "day")
@@ -27,7 +29,7 @@ SEVERAL = "several"  # of one process, whose stalls fell on more than one day
 _LIKELY = {
     "host-memory-stalls": "the host's memory management",
     "numa-balancing": "NUMA balancing",
-    "many-short-stalls": "copies from pageable memory",
+    "many-short-stalls": "many short stalls",
     "vram-oversubscribed": "lack of GPU memory",
 }
 _COUNTED = {"gpu-reset": "resets", "vm-fault": "vm_faults"}
@@ -189,15 +191,37 @@ def _by_day(rows: _Rows, report: Report, facts: Facts) -> None:
         days, whole = totals.tuples(case.life.index), _whole(case)
         if not days and whole.stalled_ns:  # the driver's counters do not say when
             rows[None].add(case, whole)
+        causes = _causes_by_day(case, whole, {day: time_ns for day, _, time_ns in days})
         for day, stalls, stalled_ns in days:
-            causes = whole.causes
-            if len(days) > 1:
-                causes = {next(iter(causes)) if len(causes) == 1 else SEVERAL: stalled_ns}
-            rows[day_name(day)].add(case, _Share(stalled_ns, stalls, causes))
+            rows[day_name(day)].add(case, _Share(stalled_ns, stalls, causes[day]))
     for machine, incident in _counted_incidents(report, facts):
         row = rows[day_name(day_of(incident.unix_ns))]
         row.machines[machine] = None
         row.incidents[_COUNTED[incident.id]] += incident.count
+
+
+def _causes_by_day(
+    case: ProcessFacts, whole: _Share, times: dict[int, int]
+) -> dict[int, dict[str, int]]:
+    """Share a process's causes out over its days. A finding does not say which stalls it means."""
+    if len(times) == 1:
+        return dict.fromkeys(times, whole.causes)
+    found: dict[int, dict[str, int]] = {day: {} for day in times}
+    unplaced = Counter(whole.causes)
+    if case.process.causes:
+        fold, episodes = case.facts.fold(StallCauses), case.episodes
+        numbers = fold.numbers_of(case.life, episodes)
+        for cause in {total.cause for total in case.process.causes}:
+            wanted = [n for n in set(numbers.tolist()) - {NO_CAUSE} if fold.causes[n].cause == cause]
+            starts, ends = pick([episodes.starts, episodes.ends], np.isin(numbers, wanted))
+            for day, time_ns in case.facts.fold(Days).split(case.life, starts, ends).items():
+                found[day][cause] = time_ns
+                unplaced[cause] -= time_ns
+    rest = list(+unplaced)
+    for day, time_ns in times.items():
+        label = rest[0] if len(rest) == 1 else SEVERAL
+        found[day][label] = found[day].get(label, 0) + time_ns - sum(found[day].values())
+    return found
 
 
 _FILL: dict[str, Callable[[_Rows, Report, Facts], None]] = {
@@ -224,6 +248,8 @@ def _counted_incidents(report: Report, facts: Facts) -> Iterator[tuple[Machine, 
 
 def cause_in_words(cause: str) -> str:
     """Return a key of `Group.causes` for people, such as "memory compaction"."""
+    if cause == "many-short-stalls":  # which is a pattern, and names no cause
+        return _LIKELY[cause]
     if cause in _LIKELY:
         return f"{_LIKELY[cause]} (likely)"
     if cause == UNEXPLAINED:

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from tracer.analysis.processes import Life
 from tracer.analysis.totals.fold import Fold
 from tracer.analysis.totals.tables import HUGE, Groups, Index, Ints, Rows, pick
 from tracer.text import SECOND_NS, local_time
@@ -48,6 +49,12 @@ class Days(Fold):
         lives, starts, _ = self.state.stalls.unmeasured()
         self._add(table, [lives, starts, starts])
         return table.index()
+
+    def split(self, life: Life, starts: Ints, ends: Ints) -> dict[int, int]:
+        """Return the time on each day of some of one process's stalls."""
+        table = _table()
+        self._add(table, [np.full_like(starts, life.index), starts, ends])
+        return {day: time_ns for day, _, time_ns in table.index().tuples(life.index)}
 
     def _add(self, table: Groups, stalls: Rows) -> None:
         lives, starts, ends = stalls[:3]

@@ -191,6 +191,9 @@ def _compare_stalls(ours: Episodes, theirs_ns: int, watches: list[_Watch]) -> tu
     if not len(ours.starts):
         return theirs_ns > slack_ns, False
     lengths = ours.ends - ours.starts
+    ours_ns = int(lengths.sum())  # they are disjoint, so this cannot overflow
+    if ours_ns <= theirs_ns + slack_ns:
+        return theirs_ns > ours_ns + slack_ns, False
     # It adds a stall when that ends, so only those between two readings have to be there.
     has_ended = (ours.flags & (IS_OPEN | IS_EXITED)) == 0
     certain_ns = 0
@@ -198,4 +201,4 @@ def _compare_stalls(ours: Episodes, theirs_ns: int, watches: list[_Watch]) -> tu
         first_ns = min(gpu.least[_TIME] for gpu in watch.gpus.values())
         last_ns = max(gpu.greatest[_TIME] for gpu in watch.gpus.values()) - 5 * _JIFFY_NS
         certain_ns += total(lengths[has_ended & (ours.ends > first_ns) & (ours.ends < last_ns)])
-    return theirs_ns > total(lengths) + slack_ns, certain_ns > theirs_ns + slack_ns
+    return False, certain_ns > theirs_ns + slack_ns
