@@ -212,7 +212,9 @@ def _causes_by_day(
         fold, episodes = case.facts.fold(StallCauses), case.episodes
         numbers = fold.numbers_of(case.life, episodes)
         for cause in {total.cause for total in case.process.causes}:
-            wanted = [n for n in set(numbers.tolist()) - {NO_CAUSE} if fold.causes[n].cause == cause]
+            wanted = [
+                n for n in set(numbers.tolist()) - {NO_CAUSE} if fold.causes[n].cause == cause
+            ]
             starts, ends = pick([episodes.starts, episodes.ends], np.isin(numbers, wanted))
             for day, time_ns in case.facts.fold(Days).split(case.life, starts, ends).items():
                 found[day][cause] = time_ns

@@ -39,7 +39,7 @@ class HostContext(Fold):
 
     def _add_activity(self, chunk: Chunk) -> None:
         hosts = self.state.hosts
-        hosts[chunk.machine].memory.add(chunk.table.records())
+        hosts[chunk.machine].memory.add_table(chunk.table)
         self._readings += chunk.table.length
         # Each host keeps one reading however often they are halved.
         if self._readings > MAX_READINGS + len(hosts):
