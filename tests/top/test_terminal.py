@@ -145,3 +145,14 @@ def test_a_command_keeps_its_keys_and_its_output(tmux):
     tmux.check_restored(status=7)
     output = "".join(f"{number}\n" for number in range(101, 161))
     assert tmux.wait_for(output + "got quiet", history=True).count("STALLED") == 1
+
+
+def test_with_a_command_it_gives_the_lower_half_back_while_suspended(tmux):
+    tmux.start_top("-- sh -c 'read line; exit 7'")
+    tmux.wait_for(r"STALLED.*\n +\d+ sh ")
+    tmux("send-keys", "C-z")
+    tmux.check_restored(status=128 + signal.SIGTSTP)
+    tmux.type("clear; fg")
+    tmux.wait_for(r"STALLED.*\n +\d+ sh ")
+    tmux.type("")
+    tmux.check_restored(status=7)

@@ -62,8 +62,13 @@ def test_whoever_makes_the_report_is_hidden_too(tmp_path, monkeypatch):
     monkeypatch.setenv("LOGNAME", "zoe")
     text = share.render(report_of_log(tmp_path, "localhost", "zoe_train"))
     assert "zoe" not in text and "USER_train" in text
-    scrub = Scrubber(report_on([]))
-    assert scrub(f"on {os.uname().nodename}.") in ("on HOST.", "on localhost.")
+    monkeypatch.setattr(os, "uname", lambda: os.uname_result(("Linux", "zoes-laptop2", "", "", "")))
+    assert Scrubber(report_on([]))("on zoes-laptop2.") == "on HOST."
+
+
+def test_a_host_with_a_common_name_spoils_no_remedy():
+    remedy = "sysctl vm.compact_unevictable_allowed=0"
+    assert Scrubber(report_on([], host="vm"))(remedy) == remedy
 
 
 def test_nothing_private_is_left_anywhere(private):

@@ -93,7 +93,7 @@ def test_pointing_gives_the_details(page):
     assert "was reset" in tip("rect.incident")
     page.get_by_role("button", name="Longest stall").click()
     assert re.fullmatch(
-        r"Stopped for 1 s at \S+ \d\d:\d3:20.000 by memory compaction by <img .*3 retries\)",
+        r"Stopped for 1 s at \S+ \d\d:\d3:20.000 by memory compaction by <img .*3 retries",
         tip("rect.stall"),
     )
     assert re.match(r"step 7 at .* took 3 s, and was stopped for 1 s", tip("rect.band.stopped"))

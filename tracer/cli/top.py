@@ -55,7 +55,7 @@ def command(table: TableOptions, target: TargetOptions, fleet: FleetOptions) -> 
         replay = Finite(plan.sources[0])
         plan.sources[0] = replay
     with contextlib.closing(screen):
-        status = tracing.run(plan)
+        status = tracing.run(plan, while_suspended=top.suspended)
         # At the end of a file, the table stays up until the user quits.
         has_run_out = replay and replay.has_run_out and not top.has_quit
         if has_run_out and screen.keyboard is not None and plan.duration_ns is None:

@@ -111,7 +111,7 @@ class Clock:
             moment = local_time(host.start_unix_ns + offset_ns)
             if moment:
                 return f"{moment:%Y-%m-%d %H:%M:%S}"
-        return format_duration(offset_ns)
+        return format_duration(offset_ns) if offset_ns else "0 s"
 
 
 def incident_time(incident: Incident) -> str:

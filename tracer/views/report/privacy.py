@@ -20,7 +20,7 @@ HOST, USER, PATH, ARGUMENT = "HOST", "USER", "PATH", "ARGUMENT"
 # Names that identify nobody, and that our own sentences and the kernel's need.
 _GENERIC_NAMES = {
     *("root", "admin", "user", "nobody", "localhost", "localdomain", "local", "host", "node"),
-    *("server", "gpu", "amd", "amdgpu", "linux", "kernel", "rocm", "kfd", "job"),
+    *("server", "gpu", "amd", "amdgpu", "linux", "kernel", "rocm", "kfd", "job", "vm", "cpu"),
 }
 # Arguments that give nothing away: numbers, interpreters, and the runtime's own switches.
 _HARMLESS_ARGUMENT = re.compile(
@@ -28,7 +28,7 @@ _HARMLESS_ARGUMENT = re.compile(
     r"| (HSA|HIP|GPU|ROC|ROCR|AMD)_\w+(=[\d,]*)?",
     re.VERBOSE,
 )
-# An argument like this may be a word of our own prose, such as "memory" or "--runtime".
+# An argument or a name like this may be a word of our own prose, such as "memory" or "--runtime".
 _PLAIN_WORD = re.compile(r"-{0,2}[a-z]+(-[a-z]+)*")
 _SHELL_SEPARATORS = re.compile(r"""[\s"'=,;:&|<>()]+""")
 
@@ -71,7 +71,7 @@ class Scrubber:
                 self._hide(user.rstrip("."), USER)
         for user in _local_users():
             self._hide(user, USER)
-        self._hide_hosts(report)
+        self._hide_hosts(report, all_quoted)
         self._pattern = self._compile()
 
     def __call__(self, text: str) -> str:
@@ -84,9 +84,12 @@ class Scrubber:
             if spelling and spelling not in _GENERIC_NAMES and not is_cut_path:
                 self._hidden[spelling] = replacement
 
-    def _hide_hosts(self, report: Report) -> None:
+    def _hide_hosts(self, report: Report, all_quoted: str) -> None:
         names = list(dict.fromkeys(host.host for host in report.hosts if host.host))
-        labels = {os.uname().nodename: HOST}
+        labels = {}
+        own = os.uname().nodename
+        if not _PLAIN_WORD.fullmatch(own) or own in all_quoted:
+            labels[own] = HOST
         for number, name in enumerate(names, 1):
             labels[name] = f"{HOST}-{number}" if len(names) > 1 else HOST
         for name, label in labels.items():

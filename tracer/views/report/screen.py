@@ -48,7 +48,20 @@ _DETAILS = [
     *(_Detail(2, 2, tables, incidents=8, log_lines=1) for tables in (4, 3)),
     *(_Detail(1, 2, tables, incidents=6, log_lines=1) for tables in (4, 3)),
     *(_Detail(1, 1, tables, incidents=4, log_lines=1) for tables in (3, 2)),
-    *(_Detail(1, 1, 1, incidents=incidents, log_lines=0) for incidents in (4, 2, 0)),
+    *(_Detail(1, 1, tables, incidents=4, log_lines=0) for tables in (1, 0)),
+    _Detail(1, 1, 0, incidents=2, log_lines=0),
+    _Detail(1, 1, 1, incidents=0, log_lines=0),
+]
+# With groups, their rows are the last thing to go.
+_GROUPED_DETAILS = [
+    detail
+    for rows in (10, 5, 3, 2, 1)
+    for detail in (
+        _Detail(3, rows, ALL, incidents=12, log_lines=1),
+        _Detail(1, rows, 2, incidents=8, log_lines=0),
+        _Detail(0, rows, 1, incidents=4, log_lines=0),
+        _Detail(0, rows, 1, incidents=0, log_lines=0),
+    )
 ]
 _SHORT = _Detail(explained=1, rows=3, tables=1, incidents=0, log_lines=3)
 
@@ -60,7 +73,7 @@ def full(report: Report, *, width: int) -> list[Line]:
 
 def fitted(report: Report, *, width: int, height: int) -> list[Line]:
     """Return as much of a report as fits in `height` lines."""
-    for detail in _DETAILS:
+    for detail in _GROUPED_DETAILS if report.groups else _DETAILS:
         lines = list(_lines(report, detail, width))
         if len(lines) <= height:
             return lines
@@ -148,7 +161,7 @@ def _answer(report: Report, detail: _Detail, width: int) -> Iterator[Line]:
 
 
 def _findings(report: Report, detail: _Detail, width: int) -> Iterator[Line]:
-    shown = max(detail.explained, detail.rows + 2)
+    shown = max(detail.explained, detail.rows + 2) if detail.explained else 1
     for number, finding in enumerate(report.findings[:shown]):
         title = background.labelled(report, f"{finding.title}. [{finding.id}]")
         if finding.proven:

@@ -25,6 +25,7 @@ from tracer.views.report.table import EXACT, Column, Section, tabulate
 # The tables that answer the question get this many times the rows of the others.
 _GROUP_ROWS, _PROCESS_ROWS = 4, 2
 _MOST_SITES = _MOST_CAUSES = 3
+_SLOWER = 1.1  # a step that took up to this many times the usual is not worth a row
 _ENDINGS = {"open": "until the end", "exited": "until the exit"}
 
 
@@ -190,7 +191,15 @@ def marks(subjects: Subjects, limit: int) -> Section:
         Column("Stalled", lambda row: subjects.amounts.time(row.item.stalled_ns)),
     ]
     found = subjects.collect(lambda p: p.marks, by=badness)
+    if subjects.fold_healthy:
+        found = [row for row in found if _stands_out(row.item)]
     return subjects.tabulate(found, columns, limit, lambda row: ())
+
+
+def _stands_out(mark: MarkReport) -> bool:
+    if mark.stalled_ns or mark.duration_ns is None or mark.usual_ns is None:
+        return True
+    return mark.duration_ns > _SLOWER * mark.usual_ns
 
 
 def longest_stalls(subjects: Subjects, limit: int) -> Section:

@@ -140,7 +140,7 @@ def _charts(report: Report, charts: Charts) -> Iterator[str]:
             drawn += _left_out(chart.processes_left_out, "process", "processes")
     if not drawn:
         return
-    yield "<section><h2>Timeline</h2>"
+    yield f"<section><h2>{background.labelled(report, 'Timeline')}</h2>"
     yield _toolbar(axis, charts)
     yield from drawn
     if axis.zone:

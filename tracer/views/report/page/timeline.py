@@ -56,7 +56,7 @@ _FORMATS: dict[str, Callable[[float], str]] = {
 def draw(axis: TimeAxis, chart: HostChart, incidents: Sequence[Incident]) -> str | None:
     """Return the timeline as SVG, or None if it would be empty. `incidents` are any host's."""
     timeline = _Timeline(axis, chart)
-    timeline.add_incidents([found for found in incidents if _is_on(chart, found)][:MAX_INCIDENTS])
+    timeline.add_incidents([found for found in incidents if _is_on(chart, found)])
     for process in chart.processes:
         for row in process.marks:
             timeline.add_marks(process, row)
@@ -93,8 +93,11 @@ class _Timeline:
         timed = [(found, found.time_ns) for found in incidents if found.time_ns is not None]
         if not timed:
             return
-        y = self._add_row("Incidents", f"{len(timed):,} shown", _BAR_HEIGHT)
-        for incident, time_ns in timed:
+        scale = f"{len(timed):,} in all"
+        if len(timed) > MAX_INCIDENTS:
+            scale = f"first {MAX_INCIDENTS:,} of {len(timed):,}"
+        y = self._add_row("Incidents", scale, _BAR_HEIGHT)
+        for incident, time_ns in timed[:MAX_INCIDENTS]:
             when = self._stretch(time_ns, time_ns)
             tip = f"{self._axis.say(when.start_ns)}: {phrases.incident(incident)}"
             self._plot.append(svg.span(self._axis, when, "incident", y, _BAR_HEIGHT, tip))
@@ -201,7 +204,7 @@ class _Timeline:
         details = ["+".join(stall.triggers)]
         if stall.retries:
             details.append(plural(stall.retries, "retry", "retries"))
-        return f"{tip} ({', '.join(details)})"
+        return f"{tip}. Trigger: {', '.join(details)}"
 
 
 def _owner(chart: ProcessChart) -> str:
