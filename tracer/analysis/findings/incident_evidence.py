@@ -9,6 +9,7 @@ from tracer.analysis import wording
 from tracer.analysis.findings.facts import Facts
 from tracer.analysis.processes import Machine
 from tracer.analysis.report.results import HostReport
+from tracer.analysis.totals.allocations import Allocations
 from tracer.analysis.totals.incident_context import BEFORE_NS, Context, Unmaps
 from tracer.analysis.totals.incident_fold import HostStory
 from tracer.analysis.totals.traces import sane
@@ -113,6 +114,12 @@ def _about_fault(case: Case) -> Iterator[str]:
     is_stranger = incident.pid is not None and incident.pid not in case.machine.lives
     if is_stranger and case.host.command:
         yield "That process is not known to be part of the recorded job."
+    if incident.address is not None and incident.pid in case.machine.lives:
+        life = case.facts.state.processes.holder(case.machine, incident.pid, incident.time_ns)
+        allocations = case.facts.fold(Allocations)
+        place = allocations.place(life, incident.address, incident.time_ns, case.facts)
+        if place:
+            yield f"The address is {place}."
     if case.context.unmaps and incident.time_ns is not None:
         yield _unmaps(case, case.context.unmaps, incident.time_ns)
 
