@@ -70,7 +70,7 @@ def test_a_kernel_finds_its_call_wherever_that_is_and_does_without_one():
 def test_old_versions_count_from_1970_and_have_other_categories():
     start_us = BASE_NS // 1000
     events = [
-        event("Operator", "ProfilerStep#4", start_us, 50, str(PID)),
+        event("Operator", "ProfilerStep#4", f"{start_us}.0", "50", str(PID)),
         event("Runtime", "hipMemcpy", start_us + 1, 5, correlation=1),
         event("Memcpy", "Memcpy HtoD", start_us + 2, 3, 0, "stream 7", correlation=1, bytes=64),
     ]
@@ -85,7 +85,7 @@ def test_old_versions_count_from_1970_and_have_other_categories():
 @pytest.mark.parametrize("piece_bytes", [1, 7, 1 << 16])
 def test_what_the_profiler_lets_through_is_mended_wherever_the_bytes_are_cut(encoding, piece_bytes):
     text = document([*STEPS, event("user_annotation", "NAME", 1500, 1, speed="RATE")]).decode()
-    data = text.replace('"RATE"', "-inf").replace("NAME", "é\t1").encode(encoding)
+    data = text.replace('"RATE"', "-inf,").replace("NAME", "é\t1").encode(encoding)
     assert recognises(data[:64])
     assert found(data, records.Mark, piece_bytes=piece_bytes)[-1].name == "é 1"
     assert parse(data, piece_bytes)[0].problems == []

@@ -4,8 +4,8 @@ Such a file can hold gigabytes in one array, `traceEvents`. ijson turns the byte
 only the few values that we use are kept, so memory does not depend on the file's size.
 
 The profiler prints its JSON by hand, and some versions let through what JSON forbids: bytes that
-are not UTF-8, control characters in names, and `inf` or `nan` for a number. Those are mended before
-ijson sees them.
+are not UTF-8, control characters in names, `inf` or `nan` for a number, and a comma after the last
+item. Those are mended before ijson sees them.
 """
 
 import codecs
@@ -37,7 +37,8 @@ _OPENING = re.compile(
     r'|\s*\{.*"traceEvents"\s*:\s*\[',
     re.DOTALL,
 )
-_NOT_A_NUMBER = re.compile(rb'": ?-?(?:inf|nan|NaN|Infinity)(?= *[,}])')
+_NOT_A_NUMBER = re.compile(rb'": ?-?(?:inf|nan|NaN|Infinity)(?= *(?:[,}]|$))')
+_LAST_COMMA = re.compile(rb",(?=[ \r]*\n\s*[]}])")  # a line break shows that it is in no name
 _CONTROLS_TO_SPACES = bytes.maketrans(bytes(range(32)), b" " * 32)
 
 # An event's keys that we use, and those of its `args`. A number with a fraction is a Decimal.
@@ -79,8 +80,8 @@ class EventParser:
             self._rest = b""
             self._decoder = codecs.getincrementaldecoder(json.detect_encoding(data))("replace")
         text = self._rest + self._decoder.decode(data).encode()
-        # What follows the last comma waits, so that no `inf` is cut in two.
-        end = text.rfind(b",") + 1
+        # The last comma and what follows it wait, so that nothing to be mended is cut in two.
+        end = max(text.rfind(b","), 0)
         if len(text) - end > _PIECE_BYTES:
             end = len(text)
         self._rest = text[end:]
@@ -95,7 +96,8 @@ class EventParser:
             raise Damaged from None
 
     def _parse(self, text: bytes) -> Iterator[Event]:
-        text = _NOT_A_NUMBER.sub(b'": null', text.translate(_CONTROLS_TO_SPACES))
+        text = _LAST_COMMA.sub(b"", text).translate(_CONTROLS_TO_SPACES)
+        text = _NOT_A_NUMBER.sub(b'": null', text)
         for start in range(0, len(text), _PIECE_BYTES):
             piece = text[start : start + _PIECE_BYTES]
             try:

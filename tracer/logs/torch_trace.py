@@ -318,6 +318,8 @@ def _integer(value: object, limit: int = _MAX_NS) -> int | None:
 
 
 def _nanoseconds(microseconds: object) -> int | None:
+    if isinstance(microseconds, str) and re.fullmatch(r"[0-9]{1,19}(\.[0-9]{0,19})?", microseconds):
+        microseconds = Decimal(microseconds)
     if isinstance(microseconds, int | Decimal) and 0 <= microseconds <= _MAX_NS // _NS_PER_US:
         return round(microseconds * _NS_PER_US)
     return None
