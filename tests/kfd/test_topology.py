@@ -76,3 +76,40 @@ def test_a_node_that_the_device_cgroup_hides_is_counted(tmp_path, monkeypatch):
         patch.setattr(builtins, "open", deny_the_first)
         found = scan(tmp_path)
     assert ([gpu.gpu_id for gpu in found.gpus], found.hidden) == ([6], 1)
+
+
+def mi300(root, number, function, unique_id):
+    properties = (
+        f"gfx_target_version 90402\nlocation_id {0x0A00 + function}\n"
+        f"unique_id {unique_id}\ndrm_render_minor {128 + number}\n"
+    )
+    node(root, number, gpu_id=b"%d\n" % (100 + number), properties=properties.encode())
+
+
+def addresses(root):
+    return [(gpu.pci_address, gpu.partition) for gpu in list_gpus(root)]
+
+
+@pytest.fixture
+def pci(tmp_path, monkeypatch):
+    monkeypatch.setattr("tracer.kfd.topology.PCI_DEVICES", str(tmp_path / "pci"))
+    return lambda path: (tmp_path / "pci" / path).mkdir(parents=True)
+
+
+def test_partitions_that_each_have_a_unique_id(tmp_path, pci):
+    for number in range(4):
+        mi300(tmp_path, number, function=number, unique_id=700 + number)
+    assert addresses(tmp_path) == [("0000:0a:00.0", number) for number in range(4)]
+
+
+def test_a_job_that_is_given_one_partition(tmp_path, pci):
+    pci("0000:0a:00.0/drm/renderD128")
+    mi300(tmp_path, 3, function=3, unique_id=703)
+    assert addresses(tmp_path) == [("0000:0a:00.0", 3)]
+
+
+def test_virtual_functions_of_one_slot_are_no_partitions(tmp_path, pci):
+    for number in range(2):
+        pci(f"0000:0a:00.{number}/drm/renderD{128 + number}")
+        mi300(tmp_path, number, function=number, unique_id=700)
+    assert addresses(tmp_path) == [("0000:0a:00.0", None), ("0000:0a:00.1", None)]
