@@ -1,19 +1,22 @@
 """The KFD driver's events, and the spans that pairing makes of them."""
 
-from typing import Annotated
+from typing import Literal, get_args
 
 import attrs
 
 from tracer.records.base import I32, U32, U64, Outcome, Record
 
-# Each name's position is the driver's number for it.
-MIGRATE_TRIGGERS = ("prefetch", "pagefault_gpu", "pagefault_cpu", "ttm_eviction")
-EVICT_TRIGGERS = ("svm", "userptr", "ttm", "suspend", "criu_checkpoint", "criu_restore")
-UNMAP_TRIGGERS = ("mmu_notify", "mmu_notify_migrate", "unmap_from_cpu")
+# Each name's position is the driver's number for it. A newer driver's number that has no name yet
+# is given as "unknown_N".
+MigrateTrigger = Literal["prefetch", "pagefault_gpu", "pagefault_cpu", "ttm_eviction"]
+EvictTrigger = Literal["svm", "userptr", "ttm", "suspend", "criu_checkpoint", "criu_restore"]
+UnmapTrigger = Literal["mmu_notify", "mmu_notify_migrate", "unmap_from_cpu"]
+Access = Literal["read", "write"]
+Resolution = Literal["migrated", "updated"]
 
-MigrateTrigger = Annotated[str, MIGRATE_TRIGGERS]
-Access = Annotated[str, ("read", "write")]
-Resolution = Annotated[str, ("migrated", "updated")]
+MIGRATE_TRIGGERS: tuple[MigrateTrigger, ...] = get_args(MigrateTrigger)
+EVICT_TRIGGERS: tuple[EvictTrigger, ...] = get_args(EvictTrigger)
+UNMAP_TRIGGERS: tuple[UnmapTrigger, ...] = get_args(UnmapTrigger)
 
 
 @attrs.frozen(kw_only=True)
@@ -46,7 +49,12 @@ class MigrateEnd(_Move):
 
 @attrs.frozen(kw_only=True)
 class Migration(_Move):
-    """A span from `MigrateStart` to `MigrateEnd`."""
+    """A move of a range of memory between the host and a GPU, from its start to its end.
+
+    GPU 0 is the host's memory. `size_bytes` is what was asked for, and less may have moved.
+    `trigger` says why, and `error` is a negative errno or 0, where the driver gives one.
+    `duration_ns` is None unless both ends are known, and `outcome` says how it ended.
+    """
 
     kind = "migration"
     prefetch_gpu_id: U32 | None = None
@@ -83,7 +91,11 @@ class FaultEnd(_OnGpu):
 
 @attrs.frozen(kw_only=True)
 class PageFault(_OnGpu):
-    """A span from `FaultStart` to `FaultEnd`."""
+    """The time for which a GPU waited for a page that was not mapped for it.
+
+    `resolution` says whether the page was moved or only mapped. `duration_ns` is None unless both
+    ends are known, and `outcome` says how it ended.
+    """
 
     kind = "page_fault"
     address: U64
@@ -98,7 +110,7 @@ class QueueEvict(_OnGpu):
     """The driver is stopping a process's queues on one GPU."""
 
     kind = "queue_evict"
-    trigger: Annotated[str, EVICT_TRIGGERS]
+    trigger: EvictTrigger
 
 
 @attrs.frozen(kw_only=True)
@@ -111,10 +123,15 @@ class QueueRestore(_OnGpu):
 
 @attrs.frozen(kw_only=True)
 class Stall(_OnGpu):
-    """A span in which a process's queues on one GPU were stopped."""
+    """A time for which the driver stopped a process's work on one GPU.
+
+    One stall of a process gives one such record for each GPU that it may use. `triggers` are the
+    driver's reasons, and `retries` counts the times that it put off the restart. `duration_ns` is
+    None unless both ends are known, and `outcome` says how it ended.
+    """
 
     kind = "stall"
-    triggers: tuple[str, ...]
+    triggers: tuple[EvictTrigger, ...]
     retries: U32
     duration_ns: int | None
     outcome: Outcome
@@ -127,7 +144,7 @@ class Unmap(_OnGpu):
     kind = "unmap"
     address: U64
     size_bytes: U64
-    trigger: Annotated[str, UNMAP_TRIGGERS]
+    trigger: UnmapTrigger
 
 
 @attrs.frozen(kw_only=True)
