@@ -9,6 +9,7 @@ _FIRST = {"user": 0xEFFFFFFD, "pid": 0xEFFFFFFC}
 
 
 def in_first_namespace(kind: str) -> bool:
+    """Whether our "user" or "pid" namespace is the host's own, and not a container's."""
     try:
         return os.stat(f"/proc/self/ns/{kind}").st_ino == _FIRST[kind]
     except OSError:  # a kernel without such namespaces
@@ -20,7 +21,8 @@ def has_capability(bit: int) -> bool:
     with contextlib.suppress(OSError), open("/proc/self/status", "rb") as status:
         for line in status:
             if line.startswith(b"CapEff:"):
-                return bool(int(line.split()[1], 16) >> bit & 1) and in_first_namespace("user")
+                effective = int(line.split()[1], 16)
+                return bool(effective & (1 << bit)) and in_first_namespace("user")
     return False
 
 

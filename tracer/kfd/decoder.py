@@ -9,12 +9,15 @@ from tracer.records.batch import Batch
 from tracer.records.schema import CODES
 from tracer.records.table import Table
 
+_MAX_PAGE_SIZE = 1 << 30
+_TIME_BYTES = 8  # every kind's first column is its time
+
 
 class Decoder:
     """`feed` takes the timed lines, in C where that is built. The rest are given to `add`."""
 
     def __init__(self, page_size: int, *, prefixed: bool = False) -> None:
-        if not 0 < page_size <= 1 << 30:
+        if not 0 < page_size <= _MAX_PAGE_SIZE:
             raise ValueError(f"{page_size} is not a page size")
         make: Callable[..., TimedLines] = native.MODULE.TimedLines if native.MODULE else TimedLines
         self._timed = make(page_size, prefixed, TIMED_CODES)
@@ -24,13 +27,15 @@ class Decoder:
         self.latest_ns = self._timed.latest_ns
 
     def add(self, record: Record) -> None:
+        """Gather a record that was decoded elsewhere, after all that came so far."""
         self._others.setdefault(type(record), []).append(record)
         self._timed.mark(CODES[type(record)])
 
     def take(self) -> Batch:
+        """Return all that has been gathered, and start afresh."""
         order, packed = self._timed.take()
         tables = [
-            Table(kind, len(columns[0]) // 8, dict(zip(names, columns, strict=True)))
+            Table(kind, len(columns[0]) // _TIME_BYTES, dict(zip(names, columns, strict=True)))
             for (kind, names), columns in zip(TIMED_COLUMNS.items(), packed, strict=True)
             if columns
         ]

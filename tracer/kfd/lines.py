@@ -14,12 +14,14 @@ from tracer.records import Record
 from tracer.records.schema import CODES, fields
 from tracer.text import decode
 
-MAX_NAME = 15
-_I32, _U32, _I64, _U64 = 2**31 - 1, 2**32 - 1, 2**63 - 1, 2**64 - 1
+MAX_NAME = 15  # bytes, of a task
+# The greatest value of each type of column.
+_I16, _I32, _U32, _I64, _U64 = 2**15 - 1, 2**31 - 1, 2**32 - 1, 2**63 - 1, 2**64 - 1
 _NO_ERROR = -(2**31)  # the column's null
 
 
 def _pattern(text: str) -> re.Pattern[bytes]:
+    """Compile a pattern in which D captures a decimal number, and X a hexadecimal one."""
     parts = {"D": r"(\d{1,19})", "X": "([0-9a-f]{1,16})"}
     return re.compile(re.sub("[DX]", lambda found: parts[found[0]], text).encode(), re.DOTALL)
 
@@ -30,32 +32,43 @@ def _within(value: int, most: int) -> int:
     return value
 
 
-# For each timed line: its kind, the rest of it after the time and pid, and the fields in that.
-_TIMED: dict[int, tuple[type[Record], re.Pattern[bytes], tuple[str, ...]]] = {
-    ord(number): (kind, _pattern(f"{number} D -D {rest}"), ("time_ns", "pid", *names.split()))
-    for number, kind, rest, names in [
-        (
-            "5",
-            records.MigrateStart,
-            r"@X\(X\) X->X X:X D",
-            "address size_bytes src_gpu_id dst_gpu_id prefetch_gpu_id preferred_gpu_id trigger",
-        ),
-        (
-            "6",
-            records.MigrateEnd,
-            r"@X\(X\) X->X D(?: (-?\d{1,19}))?",
-            "address size_bytes src_gpu_id dst_gpu_id trigger error",
-        ),
-        ("7", records.FaultStart, r"@X\(X\) ([RW])", "address gpu_id access"),
-        ("8", records.FaultEnd, r"@X\(X\) ([MU])", "address gpu_id resolution"),
-        ("9", records.QueueEvict, "X D", "gpu_id trigger"),
-        # A real restore ends in nothing, a NUL or 0. Only R means that it was put off.
-        ("a", records.QueueRestore, r"X(?: (?:(R)|[0\0])?)?", "gpu_id rescheduled"),
-        ("b", records.Unmap, r"@X\(X\) X D", "address size_bytes gpu_id trigger"),
-    ]
+class _Format(NamedTuple):
+    """A kind of timed line: its pattern, and the field that each of its groups fills."""
+
+    kind: type[Record]
+    pattern: re.Pattern[bytes]
+    fields: tuple[str, ...]
+
+
+def _timed(event_id: str, kind: type[Record], rest: str, names: str) -> dict[int, _Format]:
+    """`rest` is the line after its id, time and pid, and `names` the fields in that."""
+    pattern = _pattern(f"{event_id} D -D {rest}")
+    return {ord(event_id): _Format(kind, pattern, ("time_ns", "pid", *names.split()))}
+
+
+# By a line's first byte.
+_TIMED = {
+    **_timed(
+        "5",
+        records.MigrateStart,
+        r"@X\(X\) X->X X:X D",
+        "address size_bytes src_gpu_id dst_gpu_id prefetch_gpu_id preferred_gpu_id trigger",
+    ),
+    **_timed(
+        "6",
+        records.MigrateEnd,
+        r"@X\(X\) X->X D(?: (-?\d{1,19}))?",
+        "address size_bytes src_gpu_id dst_gpu_id trigger error",
+    ),
+    **_timed("7", records.FaultStart, r"@X\(X\) ([RW])", "address gpu_id access"),
+    **_timed("8", records.FaultEnd, r"@X\(X\) ([MU])", "address gpu_id resolution"),
+    **_timed("9", records.QueueEvict, "X D", "gpu_id trigger"),
+    # A real restore ends in nothing, a NUL or 0. Only R means that it was put off.
+    **_timed("a", records.QueueRestore, r"X(?: (?:(R)|[0\0])?)?", "gpu_id rescheduled"),
+    **_timed("b", records.Unmap, r"@X\(X\) X D", "address size_bytes gpu_id trigger"),
 }
 # The order of the native decoder's tables, and of each one's columns.
-TIMED_COLUMNS = {kind: names for kind, _, names in _TIMED.values()}
+TIMED_COLUMNS = {each.kind: each.fields for each in _TIMED.values()}
 _START = re.compile(rb"(?<![0-9A-Za-z])[5-9ab](?= \d)")
 _COMMENT = re.compile(rb"[ \t]*(?:#|//|[^ \t!-~])")  # or something invisible before one
 
@@ -73,7 +86,7 @@ def _converters(page_size: int) -> dict[str, Callable[[Any], int]]:
         "pid": lambda text: _within(int(text), _I32),
         "address": pages,
         "size_bytes": pages,
-        "trigger": lambda text: _within(int(text), 2**15 - 1),
+        "trigger": lambda text: _within(int(text), _I16),
         "error": lambda text: _NO_ERROR if text is None else _within(int(text), _I32),
         "access": b"RW".index,
         "resolution": b"MU".index,
@@ -82,6 +95,8 @@ def _converters(page_size: int) -> dict[str, Callable[[Any], int]]:
 
 
 class Timed(NamedTuple):
+    """One decoded line."""
+
     kind: type[Record]
     row: list[int]  # as in TIMED_COLUMNS, so the time is first
     start: int  # where the logger's prefix ends
@@ -104,10 +119,13 @@ class TimedLines:
         self._latest_ns = -1
 
     def match(self, line: bytes) -> Timed | None:
-        if (timed := self._match_at(line, 0)) or not self._prefixed:
+        """Decode a line, without its newline. Return None if it is no timed line."""
+        timed = self._match_at(line, 0)
+        if timed or not self._prefixed:
             return timed
         for start in _START.finditer(line):
-            if timed := self._match_at(line, start.start()):
+            timed = self._match_at(line, start.start())
+            if timed:
                 return timed
         return None
 
@@ -115,7 +133,8 @@ class TimedLines:
         if not line or line[start] not in _TIMED:
             return None
         kind, pattern, _ = _TIMED[line[start]]
-        if not (found := pattern.fullmatch(line, start)):
+        found = pattern.fullmatch(line, start)
+        if not found:
             return None
         pairs = zip(self._converters[kind], found.groups(), strict=True)
         try:
@@ -124,8 +143,11 @@ class TimedLines:
             return None
 
     def feed(self, data: bytes, offset: int) -> int:
-        """Take whole lines from `offset` on. Returns where the first other line begins."""
-        while (end := data.find(b"\n", offset)) >= 0 and (timed := self.match(data[offset:end])):
+        """Take whole lines from `offset` on. Return where the first other line begins."""
+        while (end := data.find(b"\n", offset)) >= 0:
+            timed = self.match(data[offset:end])
+            if timed is None:
+                break
             is_doubtful = end - offset - timed.start <= MAX_NAME or _COMMENT.match(data, offset)
             if timed.start and is_doubtful:
                 break
@@ -140,14 +162,15 @@ class TimedLines:
         self._order.append(code)
 
     def count(self) -> int:
+        """Return how many records have been gathered."""
         return len(self._order)
 
     def latest_ns(self) -> int:
-        """The greatest time so far, or -1."""
+        """Return the greatest time so far, or -1."""
         return self._latest_ns
 
     def take(self) -> tuple[bytes, list[tuple[bytes, ...] | None]]:
-        """The order, and the columns of each kind that has any. Then it starts afresh."""
+        """Return the order, and the columns of each kind that has any. Then start afresh."""
         tables: list[tuple[bytes, ...] | None] = []
         for kind, rows in self._rows.items():
             codes = [fields(kind)[name].code for name in TIMED_COLUMNS[kind]]
@@ -181,20 +204,23 @@ _TASK_KINDS = {b"1": records.VmFault, b"c": records.ProcessStart, b"d": records.
 
 
 def decode_rare(line: bytes, gpu_id: int | None, time_ns: int | None) -> Record | None:
-    """A line that `TimedLines` does not take. Most say neither their GPU nor their time."""
+    """Decode a line that `TimedLines` does not take. Most say neither their GPU nor their time."""
     if found := _DROPPED.fullmatch(line):
         time_ns, pid, count = map(int, found.groups())
         if max(time_ns, count) <= _I64 and pid <= _I32:
             return records.Dropped(time_ns=time_ns, pid=pid, count=count)
     elif found := _THROTTLE.fullmatch(line):
         bits, count = int(found[1], 16), int(found[2], 16)
-        reasons = tuple(_THROTTLE_BITS.get(n, f"unknown_{n}") for n in range(64) if bits >> n & 1)
+        set_bits = [bit for bit in range(64) if bits & (1 << bit)]
+        reasons = tuple(_THROTTLE_BITS.get(bit, f"unknown_{bit}") for bit in set_bits)
         return records.Throttle(time_ns=time_ns, gpu_id=gpu_id, reasons=reasons, count=count)
     elif found := _RESET.fullmatch(line):
         reset = records.ResetStart if found[1] == b"3" else records.ResetEnd
         cause = decode(found[3] or b"").strip("\0 ") or None
         return reset(time_ns=time_ns, gpu_id=gpu_id, sequence=int(found[2], 16), cause=cause)
     elif found := _TASK.fullmatch(line):
-        task, tid = _TASK_KINDS[found[1] or found[3]], int(found[2] or found[4], 16)
+        # A VM fault's id and thread are in the first two groups, and the others' in the next two.
+        task = _TASK_KINDS[found[1] or found[3]]
+        tid = int(found[2] or found[4], 16)
         return task(time_ns=time_ns, gpu_id=gpu_id, tid=tid, name=decode(found[5]))
     return None

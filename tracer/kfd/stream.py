@@ -1,4 +1,9 @@
-"""What one event descriptor's reads mean: records, and whether its queue may have overflowed."""
+"""What one event descriptor's reads mean: records, and whether its queue may have overflowed.
+
+The driver drops a line that does not fit, and says nothing. But its queue only grows between two
+reads, and one read empties it. So a read that leaves room for the longest line proves that none was
+dropped, and a longer one means that some may have been.
+"""
 
 import re
 from collections import Counter
@@ -14,6 +19,7 @@ from tracer.text import decode
 SMALL_QUEUE, LARGE_QUEUE = 1024, 8192
 LONGEST_LINE = 96  # the driver's buffer for one
 READ_SIZE = 2 * LARGE_QUEUE  # enough to empty the queue, and so to end on a whole line
+_LARGE_QUEUE_VERSION = (1, 18)
 ECHO_NS = 10**9
 MAX_ECHOES = 4096
 _PID_OF_LINE = re.compile(rb"[5-9ab] \d+ -([1-9]\d{0,8}) ")
@@ -23,7 +29,7 @@ class Capacity:
     """The size of the driver's queues. No call reports it, so the small one is assumed at first."""
 
     def __init__(self, version: tuple[int, int]) -> None:
-        self.size_bytes = LARGE_QUEUE if version >= (1, 18) else SMALL_QUEUE
+        self.size_bytes = LARGE_QUEUE if version >= _LARGE_QUEUE_VERSION else SMALL_QUEUE
 
 
 class Echoes:
@@ -34,6 +40,7 @@ class Echoes:
         self._last_ns = 0
 
     def is_new(self, stream: "Stream", line: bytes, time_ns: int) -> bool:
+        """Whether no other stream has given this line more often than this one had."""
         if time_ns - self._last_ns > ECHO_NS or len(self._counts) >= MAX_ECHOES:
             self._counts.clear()
         self._last_ns = time_ns
@@ -44,17 +51,22 @@ class Echoes:
 
 
 class Stream:
+    """Gives one descriptor's lines to a decoder, with a `Lost` record at each possible gap."""
+
     def __init__(
         self, gpu_id: int, lane: Lane, decoder: Decoder, capacity: Capacity, echoes: Echoes
     ) -> None:
-        self.gpu_id, self.lane = gpu_id, lane
-        self._decoder, self._capacity, self._echoes = decoder, capacity, echoes
-        self._rest = b""
+        self.gpu_id = gpu_id
+        self.lane = lane
+        self._decoder = decoder
+        self._capacity = capacity
+        self._echoes = echoes
+        self._rest = b""  # an unfinished line
         # Called once, with the pid in the first line that has one.
         self.on_first_pid: Callable[[int], None] | None = None
 
     def feed_read(self, data: bytes) -> None:
-        """One whole read. The queue only grows between reads, so a short one proves no loss."""
+        """Decode one whole read, and judge by its length whether lines may have been dropped."""
         if len(data) > SMALL_QUEUE:
             self._capacity.size_bytes = LARGE_QUEUE
         size = self._capacity.size_bytes
@@ -64,7 +76,8 @@ class Stream:
         if not self.lane.named:
             # A line that did not fit is dropped, but a shorter one after it may still get in.
             longest = max(map(len, data[-4 * LONGEST_LINE :].split(b"\n"))) + 1
-            if 0 < (gap := data.find(b"\n", size - longest) + 1) < len(data):
+            gap = data.find(b"\n", size - longest) + 1
+            if 0 < gap < len(data):
                 self.feed(data[:gap])
                 self.lost("driver")
                 data = data[gap:]
@@ -72,6 +85,7 @@ class Stream:
         self.lost("driver")
 
     def lost(self, where: str, count: int | None = None) -> None:
+        """Mark a gap at this point. A `count` of None means that there may be one."""
         kinds = tuple(kind.kind for kind in self.lane.kinds)
         self._decoder.add(
             Lost(time_ns=now_ns(), where=where, count=count, gpu_id=self.gpu_id, kinds=kinds)
@@ -102,6 +116,7 @@ class Stream:
             report(int(found[1]))
 
     def finish(self) -> None:
+        """Keep an unfinished line as an `Unknown` record."""
         if self._rest:
             self._decoder.add(Unknown(time_ns=now_ns(), text=decode(self._rest)))
             self._rest = b""
@@ -112,11 +127,13 @@ class Stream:
         if self.lane.named:
             if not self._echoes.is_new(self, line, time_ns):
                 return
-            record = record if self._belongs(line) else None
+            if not self._belongs(line):
+                record = None
         if record or line:
             self._decoder.add(record or Unknown(time_ns=time_ns, text=decode(line)))
 
     def _belongs(self, line: bytes) -> bool:
+        """Whether this descriptor can carry such a line, which is then no part of a name."""
         kind = type(decode_rare(line, None, None))
         return kind in self.lane.kinds or (kind is Dropped and len(line) > MAX_NAME)
 
