@@ -40,11 +40,12 @@ _ADDRESSES = ("address", "ip")
 def details(record: r.Record, namer: Namer) -> str:
     """Return the end of a record's line. It may hold anything that a name does."""
     describe = _DESCRIBERS.get(type(record), _fields)
-    return _join(describe(record, namer), _outcome(record))
+    text, outcome = describe(record, namer), _outcome(record)
+    return _join(text, outcome) if outcome else text
 
 
 def _join(*parts: object) -> str:
-    return ", ".join(str(part) for part in parts if part)
+    return ", ".join(map(str, filter(None, parts)))
 
 
 def _outcome(record: r.Record) -> str | None:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import attrs
 
 from tracer import records as r
-from tracer.analysis.processes import Processes
+from tracer.analysis.processes import LIFECYCLE, Processes
 from tracer.logs.incident import Incident
 from tracer.records.batch import Batch
 from tracer.records.header import Header
@@ -19,6 +19,8 @@ from tracer.views.tail.details import details
 MAX_PROCESSES = 65536
 MAX_DETAILS = 1000  # characters
 
+_TRANSFERS = (r.Migration, r.MigrateStart, r.MigrateEnd, r.Copy)
+_NAMING_A_THREAD = (r.VmFault, r.ProcessStart, r.ProcessEnd)
 _STYLED_KINDS: dict[Style, list[type[r.Record]]] = {
     "problem": [r.Stall, r.StallCause, r.VmFault, r.ResetStart, r.ResetEnd],
     "warning": [r.QueueEvict, r.QueueRestore, r.Invalidation, r.Throttle, r.KernelLog],
@@ -76,6 +78,8 @@ class Formatter:
         self._shows_dates = dates
         self._shows_hosts = hosts
         self._processes = Processes(max_processes=MAX_PROCESSES)
+        # For pids that have had one holder, which is most. Any news of a process empties it.
+        self._labels: dict[tuple[Header, int], str] = {}
         self._own_host = os.uname().nodename
         self._first_date: str | None = None
         self._has_said_simulated = False
@@ -83,6 +87,8 @@ class Formatter:
     def learn(self, batch: Batch) -> str:
         """Take in the names in a batch. Returns what to print before its lines, if anything."""
         self._processes.add(batch)
+        if len(self._labels) > MAX_PROCESSES or not batch.tables.keys().isdisjoint(LIFECYCLE):
+            self._labels.clear()
         if batch.header.host not in (None, self._own_host):
             self._shows_hosts = True
         if not batch.header.simulated or self._has_said_simulated:
@@ -132,14 +138,14 @@ class Formatter:
 
     def _record_cells(self, line: Line) -> _Cells:
         record = line.record
-        duration_ns = getattr(record, "duration_ns", "absent")
+        duration = format_duration(record.duration_ns) if hasattr(record, "duration_ns") else ""
         text = details(record, functools.partial(_gpu_name, line.header))
         return _Cells(
             kind=record.kind,
             style=_STYLES.get(type(record), "plain"),
             gpu=_gpus(line),
             process=self._owner(line.header, record),
-            duration=format_duration(duration_ns) if isinstance(duration_ns, int | None) else "",
+            duration=duration,
             text=f"{text}, at {line.site}" if line.site else text,
         )
 
@@ -155,20 +161,24 @@ class Formatter:
         return _Cells("incident", "problem", incident.pci_address or "-", process, "", text)
 
     def _owner(self, header: Header, record: r.Record) -> str:
-        if isinstance(record, r.VmFault | r.ProcessStart | r.ProcessEnd):
+        if isinstance(record, _NAMING_A_THREAD):
             return f"{printable(record.name)}[{record.tid}]"
         pid = getattr(record, "pid", None)
         # The pid of a Dropped is that of the reader, which is us.
         if not isinstance(pid, int) or isinstance(record, r.Dropped):
             return "-"
-        return self._process(header, pid, record.time_ns)
+        return self._labels.get((header, pid)) or self._process(header, pid, record.time_ns)
 
     def _process(
         self, header: Header, pid: int, time_ns: int | None, name: str | None = None
     ) -> str:
         life = self._processes.of(header, pid, time_ns)
         text = f"{printable(life.name or name or '')}[{pid}]"
-        return text if life.rank is None else f"{text} rank {life.rank}"
+        if life.rank is not None:
+            text += f" rank {life.rank}"
+        if name is None and life.exit_ns is None and len(life.machine.lives[pid]) == 1:
+            self._labels[header, pid] = text
+        return text
 
 
 @functools.lru_cache(maxsize=16)
@@ -191,7 +201,7 @@ def _gpus(line: Line) -> str:
     if count > 1:
         return f"{count} sim. GPUs" if line.header.simulated else f"{count} GPUs"
     gpu_id = line.gpu_ids[0]
-    if isinstance(line.record, r.Migration | r.MigrateStart | r.MigrateEnd | r.Copy):
+    if isinstance(line.record, _TRANSFERS):
         gpu_id = line.record.src_gpu_id or line.record.dst_gpu_id
     if not gpu_id or not isinstance(gpu_id, int):
         return "-"
