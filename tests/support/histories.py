@@ -106,7 +106,11 @@ class TrueHost:
 @attrs.define
 class History:
     hosts: list[TrueHost]
-    paths: list[Path]
+    paths_by_trace: list[list[Path]]
+
+    @property
+    def paths(self):
+        return [path for paths in self.paths_by_trace for path in paths]
 
     @property
     def processes(self):
@@ -136,7 +140,28 @@ def make(seed, folder):
         lanes.append(_write_node(rng, host, events, folder))
         lanes += [[_write_job(rng, host, p, events, folder)] for p in host.processes if p.own_slots]
     rng.shuffle(lanes)
-    return History(hosts, [path for lane in lanes for path in lane])
+    return History(hosts, lanes)
+
+
+DIFFICULTIES = {"complete", "open", "exited", "orphaned", "hosts", "gpus", "rotation", "overlap"}
+DIFFICULTIES |= {"pid reuse", "reset", "vm fault"}
+
+
+def difficulties(made):
+    """Which of `DIFFICULTIES` some histories have between them."""
+    hosts = [host for history in made for host in history.hosts]
+    processes = [process for history in made for process in history.processes]
+    found = {
+        "hosts": any(len(history.hosts) > 1 for history in made),
+        "gpus": any(len(host.gpus) > 1 for host in hosts),
+        "rotation": any(host.first_held for host in hosts),
+        "overlap": any(process.own_slots and process.stalls for process in processes),
+        "pid reuse": any(len({p.pid for p in h.processes}) < len(h.processes) for h in hosts),
+        "reset": any(host.resets.total() for host in hosts),
+        "vm fault": any(host.vm_faults for host in hosts),
+    }
+    outcomes = {stall.outcome for process in processes for stall in process.stalls}
+    return outcomes | {name for name, is_there in found.items() if is_there}
 
 
 def _host(rng, name):

@@ -11,11 +11,6 @@ from tracer.analysis import Live, analyse, check
 from tracer.analysis.process_stalls import ProcessStalls
 
 
-@pytest.fixture(scope="module", params=SEEDS)
-def history(request, tmp_path_factory):
-    return histories.make(request.param, tmp_path_factory.mktemp("history"))
-
-
 @pytest.fixture(scope="module", params=["file by file", "in time order"])
 def batches(request, history):
     with tracer.read(*history.paths, in_time_order=request.param == "in time order") as recording:
@@ -32,15 +27,7 @@ def unmeasured(process):
 
 def test_the_histories_have_every_difficulty(tmp_path):
     made = [histories.make(seed, tmp_path) for seed in SEEDS]
-    hosts = [host for history in made for host in history.hosts]
-    processes = [process for history in made for process in history.processes]
-    outcomes = {stall.outcome for process in processes for stall in process.stalls}
-    assert outcomes == {"complete", "open", "exited", "orphaned"}
-    assert {len(host.gpus) for host in hosts} == {1, 2, 3}
-    assert any(host.first_held for host in hosts)
-    assert any(host.resets.total() == 2 for host in hosts)
-    assert any(process.own_slots and process.stalls for process in processes)
-    assert any(len({p.pid for p in host.processes}) < len(host.processes) for host in hosts)
+    assert histories.difficulties(made) == histories.DIFFICULTIES
 
 
 def test_the_report(history, batches):

@@ -35,7 +35,7 @@ from tracer.analysis.snapshots import (
     Snapshot,
     Totals,
 )
-from tracer.analysis.stall_history import Counted, StallReader, latest_time
+from tracer.analysis.stall_history import Counted, StallReader
 from tracer.records.batch import Batch
 from tracer.records.header import Header, trace_key
 from tracer.records.overlap import Overlaps
@@ -43,7 +43,6 @@ from tracer.records.table import Table
 
 __all__ = ["Count", "Live", "LiveGpu", "LiveHost", "LiveProcess", "Snapshot", "Totals"]
 
-MAX_RUNNING = 16384  # traces of one host
 _REMEMBERED_ON_ONE_GPU = 16  # stalls of a process, which only another trace can report again
 # `Incidents` sees to it by itself that what concerns a whole GPU counts once.
 _COUNTED_ONCE = (
@@ -179,16 +178,12 @@ class Live:
         host.last_batch = self._batches
         self._hosts[machine] = host
         header, trace = batch.header, trace_key(batch.header)
-        if trace not in host.running and len(host.running) < MAX_RUNNING:
-            host.running.add(trace)
+        if trace not in host.running:
             for gpu in header.gpus:
                 if host.gpu(gpu.gpu_id):
                     known = host.measured.get(gpu.gpu_id, frozenset())
                     host.measured[gpu.gpu_id] = known | measured_on(gpu.gpu_id, header)
-        if batch.end:
-            host.running.discard(trace)
-        times = host.latest_ns, latest_time(batch)
-        host.latest_ns = max((time_ns for time_ns in times if time_ns is not None), default=None)
+        host.extend(trace, batch)
         return host
 
     def _process(self, life: Life, header: Header) -> ProcessTally:

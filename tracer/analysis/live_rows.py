@@ -52,6 +52,7 @@ def live_process(
         },
         counters=dict(process.counters),
         life=life,
+        observed_ns=max(host.held(now_ns).observed_ns(life), totals.stalled_ns),
         measured=measured,
         driver=_driver_total(driver_by_gpu.values()),
         driver_by_gpu=driver_by_gpu,
@@ -85,6 +86,7 @@ def live_host(machine: Machine, host: HostTally, now_ns: int | None) -> LiveHost
     return LiveHost(
         header=machine.header,
         now_ns=now_ns,
+        duration_ns=host.held(now_ns).total_ns,
         incidents=host.incidents.all()[-MAX_INCIDENTS:],
         **{name: host.incidents.count(id_) for name, id_ in INCIDENT_IDS.items()},
     )

@@ -6,17 +6,20 @@ from typing import NamedTuple
 
 from tracer import records
 from tracer.analysis.cause_matching import CauseMatcher
+from tracer.analysis.held_time import HeldTime
 from tracer.analysis.processes import NO_TIME, Life
 from tracer.analysis.report.results import DriverTotals
 from tracer.analysis.snapshots import CauseShare, Count, Totals
 from tracer.analysis.stall_counting import known_triggers
-from tracer.analysis.stall_history import Span, StallHistory
+from tracer.analysis.stall_history import Span, StallHistory, latest_time
 from tracer.logs.incidents import Incidents
+from tracer.records.batch import Batch
 from tracer.records.coverage import DEVICE_FIGURES, PROCESS_FIGURES, Coverage
 from tracer.records.header import Header
 from tracer.text import MILLISECOND_NS
 
 MAX_GPUS = 1024  # of one host
+MAX_TRACES = 4096  # of one host: as many that run, and as many that have ended
 MAX_NESTING = 1024  # evictions of one process on one GPU that have not ended
 # Finished stalls are remembered so that another GPU's or trace's report of them counts once.
 REMEMBERED = 128
@@ -195,7 +198,10 @@ class Charge(NamedTuple):
 
 
 class HostTally:
-    """All that is kept for one boot of one host. `running` has its traces that have not ended."""
+    """All that is kept for one boot of one host.
+
+    `running` has its traces that have not ended, each with its first and latest time, if any.
+    """
 
     def __init__(self, on_count: OnCount | None) -> None:
         self.gpus: dict[int, Tally] = {}
@@ -203,10 +209,39 @@ class HostTally:
         self.incidents = Incidents()
         self.has_incidents = False
         self.matcher: CauseMatcher[Charge] = CauseMatcher()
-        self.running: set[Hashable] = set()
+        self.running: dict[Hashable, tuple[int, int] | None] = {}
         self.latest_ns: int | None = None
         self.last_batch = 0
         self._reported = Reported(on_count)
+        self._ended: list[tuple[int, int]] = []
+        self._held: tuple[Hashable, HeldTime] | None = None  # with what it was made for
+
+    def extend(self, trace: Hashable, batch: Batch) -> None:
+        """Make a running trace reach over a batch, and end it if the batch does."""
+        latest_ns, stretch = latest_time(batch), self.running.get(trace)
+        if latest_ns is not None:
+            self.latest_ns = latest_ns if self.latest_ns is None else max(self.latest_ns, latest_ns)
+            start_ns, end_ns = stretch or (_earliest_time(batch, latest_ns), latest_ns)
+            stretch = start_ns, max(end_ns, latest_ns)
+        if batch.end is None:
+            if trace in self.running or len(self.running) < MAX_TRACES:
+                self.running[trace] = stretch
+            return
+        self.running.pop(trace, None)
+        if stretch is not None:
+            self._ended.append(stretch)
+        if len(self._ended) > MAX_TRACES:
+            joined = HeldTime(self._ended)
+            self._ended = list(zip(joined.starts, joined.ends, strict=True))[-MAX_TRACES // 2 :]
+
+    def held(self, now_ns: int | None) -> HeldTime:
+        """Return the time traced. Where `now_ns` is past all records, running traces reach it."""
+        if self._held is None or self._held[0] != (self.last_batch, now_ns):
+            running = [stretch for stretch in self.running.values() if stretch is not None]
+            if now_ns is not None and now_ns != self.latest_ns:
+                running = [(start_ns, now_ns) for start_ns, _ in running]
+            self._held = (self.last_batch, now_ns), HeldTime(self._ended + running)
+        return self._held[1]
 
     def gpu(self, gpu_id: int) -> Tally | None:
         """Return a GPU's tally, or None if there are too many."""
@@ -228,6 +263,14 @@ class HostTally:
                 raise_to(Count(header, None, gpu_id, figure, value))
                 on_no_gpu -= value
             raise_to(Count(header, None, None, figure, on_no_gpu))
+
+
+def _earliest_time(batch: Batch, latest_ns: int) -> int:
+    """Return when a trace began, from its first batch that has a time."""
+    if batch.header.start_ns is not None:
+        return batch.header.start_ns
+    times = (time_ns for table in batch.tables.values() for time_ns in table.numbers("time_ns"))
+    return min((time_ns for time_ns in times if time_ns != NO_TIME), default=latest_ns)
 
 
 def covers(header: Header, life: Life) -> bool:

@@ -33,6 +33,7 @@ LIFECYCLE = (
     records.TaskName,
 )
 _TICK_NS = 10_000_000  # to which a process's starting time is known
+_END_OF_TIME = 2**63 - 1
 _MAX_PID = 2**31 - 1
 
 _since = attrgetter("since_ns")
@@ -113,6 +114,14 @@ class Life:
         if self.start_ns is None or header.start_ns is None:
             return False
         return self.start_ns + _TICK_NS >= header.start_ns
+
+    def lifetime(self) -> tuple[int, int]:
+        """Return the widest times between which it may have been alive."""
+        first_ns = max(self.since_ns, self.start_ns or 0)
+        if self.exit_ns is not None:
+            return first_ns, self.exit_ns
+        later = (life.since_ns for life in self.machine.lives.get(self.pid, ()))
+        return first_ns, min((ns for ns in later if ns > self.since_ns), default=_END_OF_TIME)
 
     def began_after(self, time_ns: int | None) -> bool:
         """Return whether a record of this time is too early to be about this process."""

@@ -10,6 +10,7 @@ from tracer.analysis.findings import (
 )
 from tracer.analysis.findings.facts import Rule, each_process
 from tracer.analysis.totals import incident_fold
+from tracer.analysis.totals.allocations import Allocations
 from tracer.analysis.totals.causes import StallCauses
 from tracer.analysis.totals.counters import PerfCounters
 from tracer.analysis.totals.days import Days
@@ -35,6 +36,7 @@ FOLDS: tuple[type[Fold], ...] = (
     Paging,
     DriverCounters,
     PerfCounters,
+    Allocations,
     Work,
     LongStalls,
     Marks,

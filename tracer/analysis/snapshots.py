@@ -44,8 +44,9 @@ class LiveProcess:
     """One process, with its `totals` and its share of each of its `gpus`.
 
     `key` is the same in every snapshot, and differs between processes that had the same pid. `life`
-    has its job, rank and container. `measured` names those of "stalls", "faults" and "migrations"
-    for which a 0 means that there were none.
+    has its job, rank and container. `observed_ns` is for how long it was both alive and traced.
+    `measured` names those of "stalls", "faults" and "migrations" for which a 0 means that there
+    were none.
 
     `counters` are the driver's latest readings on each GPU. `driver` is how far they have risen
     while we watched, in all, and `driver_by_gpu` on each. They are all there is for a process
@@ -65,6 +66,7 @@ class LiveProcess:
     gpus: dict[int, Totals]
     counters: dict[int, records.ProcessCounters]
     life: Life = attrs.field(eq=False, repr=False)
+    observed_ns: int
     measured: frozenset[str]
     driver: DriverTotals | None
     driver_by_gpu: dict[int, DriverTotals]
@@ -94,11 +96,13 @@ class LiveGpu:
 class LiveHost:
     """One boot of one host. A reset of a GPU counts once here, however many partitions it has.
 
-    `incidents` are the latest, in time order. Later lines of the log may still refine them.
+    `duration_ns` is the time traced. `incidents` are the latest, in time order. Later lines of the
+    log may still refine them.
     """
 
     header: Header
     now_ns: int | None
+    duration_ns: int
     resets: int
     vm_faults: int
     throttles: int

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, NamedTuple, TypeVar
 import numpy as np
 
 from tracer.analysis import wording
+from tracer.analysis.held_time import HeldTime
 from tracer.analysis.processes import Life, Machine
 from tracer.analysis.report.results import Finding, HostReport, HotRange, ProcessReport
 from tracer.analysis.symbols.places import Places
@@ -18,8 +19,8 @@ from tracer.analysis.totals.fold import Fold
 from tracer.analysis.totals.host_memory import Memory
 from tracer.analysis.totals.paging import Paging, Pulls
 from tracer.analysis.totals.stalls import Episodes, Stalls
-from tracer.analysis.totals.tables import HUGE, Ints, covered
-from tracer.analysis.totals.traces import HeldTrace, sane
+from tracer.analysis.totals.tables import Ints
+from tracer.analysis.totals.traces import HeldTrace
 from tracer.records import Record
 
 if TYPE_CHECKING:
@@ -29,30 +30,10 @@ _Fold = TypeVar("_Fold", bound=Fold)
 
 
 class Windows(NamedTuple):
-    """The stretches of time that we hold of one machine, disjoint and in order."""
+    """The stretches of time that we hold of one machine, disjoint and in order, as arrays."""
 
     starts: Ints
     ends: Ints
-
-    @classmethod
-    def of(cls, traces: Iterable[HeldTrace]) -> "Windows":
-        timed = [(trace.start_ns, trace.end_ns) for trace in traces if trace.start_ns is not None]
-        starts: list[int] = []
-        ends: list[int] = []
-        for start_ns, end_ns in sorted(timed):
-            if ends and start_ns <= ends[-1]:
-                ends[-1] = max(end_ns, ends[-1])
-            else:
-                starts.append(start_ns)
-                ends.append(end_ns)
-        return cls(np.array(starts, np.int64), np.array(ends, np.int64))
-
-    def held_ns(self, first_ns: int, last_ns: int) -> int:
-        """Return how much of the time between two moments we hold."""
-        if len(self.starts) == 1:
-            return max(min(last_ns, int(self.ends[0])) - max(first_ns, int(self.starts[0])), 0)
-        before, after = covered(self.starts, self.ends, np.array([first_ns, last_ns])).tolist()
-        return max(int(after - before), 0)
 
 
 class Facts:
@@ -65,8 +46,10 @@ class Facts:
     def __init__(self, state: "State") -> None:
         self.state = state
         self.several_hosts = len(state.hosts) > 1
+        self.held = {machine: _held(host.main_traces()) for machine, host in state.hosts.items()}
         self.windows = {
-            machine: Windows.of(host.main_traces()) for machine, host in state.hosts.items()
+            machine: Windows(np.array(held.starts, np.int64), np.array(held.ends, np.int64))
+            for machine, held in self.held.items()
         }
         self.places = Places(state)
         self.ranges: dict[int, list[HotRange]] = {}  # by process, the hottest first
@@ -95,18 +78,15 @@ class Facts:
             return home.coverage.asked_for(kind)
         return home.coverage.sees(kind, life.pid, life.description)
 
-    def lifetime(self, life: Life) -> tuple[int, int]:
-        """Return the widest times between which a process may have been alive."""
-        first_ns = max(life.since_ns, life.start_ns or 0)
-        last_ns = HUGE if life.exit_ns is None else life.exit_ns
-        holders = life.machine.lives[life.pid]
-        if life.exit_ns is None and life is not holders[-1]:
-            last_ns = holders[holders.index(life) + 1].since_ns
-        return sane(first_ns), sane(last_ns)
-
     def observed_ns(self, life: Life) -> int:
         """Return for how long a process was both alive and traced."""
-        return self.windows[life.machine].held_ns(*self.lifetime(life))
+        return self.held[life.machine].observed_ns(life)
+
+
+def _held(traces: Iterable[HeldTrace]) -> HeldTime:
+    return HeldTime(
+        (trace.start_ns, trace.end_ns) for trace in traces if trace.start_ns is not None
+    )
 
 
 class ProcessFacts:

@@ -56,7 +56,7 @@ class Assembly:
         facts.found_for.clear()
         findings = verdict.ranked(found for rule in registry.RULES for found in rule(facts))
         spots, blind_notes = blind_spots.find(facts)
-        notes = self._notes(blind_notes, complete=complete, has_findings=bool(findings))
+        notes = self._notes(blind_notes, findings, complete=complete)
         ranges = [hot for found in facts.ranges.values() for hot in found]
         fields: dict[str, Any] = {
             "summary": "",
@@ -151,7 +151,7 @@ class Assembly:
         return ProcessReport(observed_ns=observed_ns, **fields)
 
     def _notes(
-        self, blind_notes: list[Finding], *, complete: bool, has_findings: bool
+        self, blind_notes: list[Finding], findings: tuple[Finding, ...], *, complete: bool
     ) -> Iterator[Finding]:
         """Yield the notes, those that most affect the answer first."""
         state, facts = self._state, self.facts
@@ -168,12 +168,12 @@ class Assembly:
                 "It holds only the driver's lines.",
                 "A live kfd-tracer record keeps both.",
             )
-        if not has_findings:  # with a finding, the slowness has a better explanation
+        if not findings:  # with a finding, the slowness has a better explanation
             yield from xnack.notes(facts)
         for fold in state.folds:
             if fold is not losses:
                 yield from fold.notes(facts)
-        yield from losses.notice_notes()
+        yield from losses.notice_notes(findings)
 
 
 def _overriding(folds: list[Fold], method: str) -> list[Fold]:

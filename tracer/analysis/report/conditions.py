@@ -10,7 +10,7 @@ from typing import Literal
 import attrs
 
 from tracer.analysis.report.figures import FIGURES, Condition, parse_condition
-from tracer.analysis.report.results import BlindSpot, ProcessReport, Report
+from tracer.analysis.report.results import BlindSpot, Loss, ProcessReport, Report
 
 FAILED_STATUS = 3
 UNCOVERED_STATUS = 4
@@ -101,6 +101,8 @@ def _check(report: Report, condition: Condition) -> Check:
         return result("failed", f"{measured}, {side} the limit of {figure.format(condition.limit)}")
     if not condition.above:  # what was not seen can only add to it
         return result("passed", measured)
+    if name in ("kernels", "kernel-time") and any(map(_hides_kernels, report.losses)):
+        return result("unseen", f"{measured} in what was seen, but some kernels could not be seen")
     if name in _OF_HOSTS:
         unmeasured = [host for host in report.hosts if getattr(host, _OF_HOSTS[name]) is None]
         if unmeasured:
@@ -120,6 +122,10 @@ def _check(report: Report, condition: Condition) -> Check:
         words = f"{measured}, but that is only a lower bound, since events are or may be missing"
         return result("passed", words, caveat=True)
     return result("passed", measured)
+
+
+def _hides_kernels(loss: Loss) -> bool:
+    return loss.where == "runtime" and loss.count is None and "kernel" in (loss.kinds or ())
 
 
 def _hides(spot: BlindSpot, name: str) -> bool:

@@ -18,7 +18,7 @@ from tracer.analysis.processes import Machine
 from tracer.analysis.report.results import Group, HostReport, Incident, ProcessReport, Report
 from tracer.analysis.totals.causes import NO_CAUSE, StallCauses
 from tracer.analysis.totals.days import MAX_DAYS, Days, day_name, day_of
-from tracer.analysis.totals.tables import HUGE, pick
+from tracer.analysis.totals.tables import pick
 from tracer.text import SECOND_NS, format_duration, plural
 
 GROUPINGS = ("job", "host", "cause", "day")
@@ -137,8 +137,8 @@ def _by_job(rows: _Rows, report: Report, facts: Facts) -> None:
 def _was_there(case: ProcessFacts, time_ns: int | None) -> bool:
     if time_ns is None:
         return True
-    first_ns, last_ns = case.facts.lifetime(case.life)
-    return first_ns <= time_ns <= min(last_ns + _AFTER_EXIT_NS, HUGE)
+    first_ns, last_ns = case.life.lifetime()
+    return first_ns <= time_ns <= last_ns + _AFTER_EXIT_NS
 
 
 def _by_host(rows: _Rows, report: Report, facts: Facts) -> None:

@@ -1,6 +1,6 @@
 """What was lost or could not be decoded, and what the tracer said while it recorded."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, NamedTuple
 
 import attrs
@@ -90,10 +90,13 @@ class Losses(Fold):
                 "To see them: kfd-tracer tail --kind unknown --from FILE.",
             )
 
-    def notice_notes(self) -> Iterator[Finding]:
-        """Yield a note for each notice that no other note stands for."""
+    def notice_notes(self, findings: Iterable[Finding]) -> Iterator[Finding]:
+        """Yield a note for each notice that no other note, and no finding, stands for."""
+        said = {*NO_DRIVER_TOPICS, COVERAGE_TOPIC}
+        if any(finding.id == "job-killed" for finding in findings):
+            said.add("runtime_death")
         for notice in self.notices:
-            if notice.topic not in (*NO_DRIVER_TOPICS, COVERAGE_TOPIC):
+            if notice.topic not in said:
                 yield wording.note("notice", wording.sentence(notice.text), wording.SAID_EARLIER)
 
     def _add_lost(self, chunk: Chunk) -> None:
