@@ -185,18 +185,6 @@ class Batches:
         """Return how far behind this sink is, and how many records it has missed."""
         return self._channel.statistics()
 
-    @property
-    def _missed_records(self) -> int:
-        return self._channel.missed_records
-
-    @property
-    def _is_live(self) -> bool:
-        return self.statistics().is_live
-
-    @property
-    def _local(self) -> Header | None:
-        return self._channel.local_header
-
 
 class Hub:
     """Sends each batch to every channel. `on_change` is called when it opens, or a channel goes."""

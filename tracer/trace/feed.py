@@ -64,7 +64,6 @@ class Feed:
     def __init__(self, hub: Hub, target: Target) -> None:
         self.target = target
         self.peers = Peers()
-        self.shared: dict[str, Any] = {}
         self._hub = hub
         self._header = _local_header(target)
         self._is_local = False
