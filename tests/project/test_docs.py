@@ -18,12 +18,15 @@ from tracer.testing import SimulatedGpu
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 BLOCK = re.compile(r"^(<!-- not run: .+ -->\n)?```(sh|python)\n(.*?)^```", re.MULTILINE | re.DOTALL)
+# Pieces of what a page's commands print, with "..." on a line between them.
+OUTPUT = re.compile(r"^<!-- in the output -->\n```text\n(.*?)^```", re.MULTILINE | re.DOTALL)
 ENV = os.environ | {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
 
 
 @pytest.fixture
 def scratch(tmp_path):
-    """What the docs take for granted: ./app, and three simulated recordings."""
+    """What the docs take for granted: ./app, the examples, and three simulated recordings."""
+    (tmp_path / "examples").symlink_to(ROOT / "examples")
     (app := tmp_path / "app").write_text("#!/bin/sh\nsleep 0.1\n")
     app.chmod(0o755)
     for name in "trace", "before", "after":
@@ -55,6 +58,7 @@ def check_options(line):
 def test_a_pages_blocks(page, scratch):
     if "--sample" in page.read_text() or "Counter" in page.read_text():
         need(counts_faults(), "perf_event is not allowed here")
+    printed = []
     for not_run, language, code in BLOCK.findall(page.read_text()):
         if language == "python":
             compile(code, page.name, "exec") if not_run else run(
@@ -64,7 +68,10 @@ def test_a_pages_blocks(page, scratch):
             for line in code.splitlines():
                 check_options(line)
         else:
-            run([need_program("bash"), "-euo", "pipefail", "-c", code], scratch)
+            printed += run([need_program("bash"), "-euo", "pipefail", "-c", code], scratch).split()
+    for block in OUTPUT.findall(page.read_text()):
+        for piece in block.split("\n...\n"):
+            assert " ".join(piece.split()) in " ".join(printed)
 
 
 def counts_faults():

@@ -20,9 +20,11 @@ from tracer.cli.options.plugins import PluginOptions
 from tracer.cli.options.runtime import RuntimeOptions
 from tracer.cli.options.target import TargetOptions
 from tracer.cli.plan import Plan, make_plan
-from tracer.errors import OutputError
+from tracer.errors import OutputError, TracerError
 from tracer.fleet import is_broker_url
+from tracer.recording.inputs import Inputs
 from tracer.recording.selection import Selection
+from tracer.views.tail import days
 
 # A number may be pasted as our own lines print it, with a name and a # before it.
 _NUMBER = re.compile(r"(?:\w+#)?(?:(?P<decimal>[0-9]{1,10})|0x(?P<hex>[0-9a-fA-F]{1,8}))")
@@ -130,6 +132,7 @@ def command(
             gpu_ids=gpu_ids,
             min_duration_ns=lines.min_duration_ns,
             hosts=_is_merged(target.source),
+            dates=not lines.as_json and _spans_days(target.source),
         )
         plan.sinks.append(terminal)
         return tracing.run(plan)
@@ -143,6 +146,16 @@ def _selection(window: WindowOptions, target: TargetOptions) -> Selection | None
             "--since, --until, --around, --host and --job go with --from and a file or a folder"
         )
     return window.selection()
+
+
+def _spans_days(source: str | None) -> bool:
+    """Look ahead in a file or a folder. Whatever is wrong with it is left for the replay to say."""
+    if source is None or not (os.path.isfile(source) or os.path.isdir(source)):
+        return False
+    try:
+        return days.spans_days(Inputs([source]).preview())
+    except TracerError:
+        return False
 
 
 def _is_merged(source: str | None) -> bool:
