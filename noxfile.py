@@ -46,6 +46,8 @@ def lint(session):
     session.run("ruff", "check", ".")
     session.run("ruff", "format", "--check", ".")
     session.run("mypy")
+    # What a user's own program gets from our annotations.
+    session.run("mypy", "tests/trace/typed_program.py")
 
 
 @nox.session

@@ -9,8 +9,20 @@ from pathlib import Path
 
 from benchmarks.harness import ROOT, Bench
 
-AREAS = ("peers", "speed", "loss", "host", "perf", "report", "runtime", "marks", "export", "fleet")
-BY_HAND = ("soak",)
+AREAS = (
+    "peers",
+    "speed",
+    "loss",
+    "host",
+    "perf",
+    "report",
+    "logs",
+    "runtime",
+    "marks",
+    "export",
+    "fleet",
+)
+BY_HAND = ("soak", "causes")
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks")
 parser.add_argument("areas", nargs="*", metavar="AREA", help=", ".join(AREAS + BY_HAND))

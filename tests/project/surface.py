@@ -1,4 +1,4 @@
-"""Prints every public name, signature, option and JSON field, one to a line.
+"""Prints every public name, signature, option, JSON field, metric and finding id, one a line.
 
 To add new ones to the promise:  python tests/project/surface.py >tests/data/surface.txt
 """
@@ -18,9 +18,12 @@ import click
 
 import tracer
 from tracer import cli
+from tracer.records import derived
 from tracer.records.schema import KINDS, fields
+from tracer.sinks.families import FAMILIES
 
-SAMPLE = Path(__file__).resolve().parent.parent / "data" / "format-1.msgpack"
+ROOT = Path(__file__).resolve().parents[2]
+SAMPLE = ROOT / "tests/data/format-1.msgpack"
 # Shared between our own modules, and in no doc.
 INTERNAL = {
     "Batch": "from_tables join with_tables with_origin only without where pieces size_bytes "
@@ -99,10 +102,28 @@ def keys(*arguments, inside=()):
             yield from (f"json {arguments[0]}.{key}.{inner}" for inner in first)
 
 
+def metrics():
+    for family in FAMILIES:
+        yield f"metric {family.name}"
+        yield from (f"metric {family.name}{{{label}}}" for label in family.labels)
+
+
+def finding_ids():
+    """The ids of the findings and notes that have a place in the manual and in the code."""
+    package = Path(tracer.__file__).parent
+    sources = [*package.glob("analysis/**/*.py"), *package.glob("logs/*.py")]
+    code = "".join(path.read_text() for path in sources)
+    page = (ROOT / "docs/findings.md").read_text()
+    for place in re.findall(r"^### .*|^\| `[^|]*", page, re.MULTILINE):
+        yield from (f"finding {id_}" for id_ in re.findall(r"`(.+?)`", place) if f'"{id_}"' in code)
+
+
 def surface():
     yield from describe("tracer", tracer)
     yield from options()
-    for kind in KINDS:
+    yield from metrics()
+    yield from finding_ids()
+    for kind in (*KINDS, *derived.KINDS):
         for name, field in fields(kind).items():
             yield f"json {kind.kind}.{name}"
             yield from (f"json {kind.kind}.{name} {value}" for value in field.names)

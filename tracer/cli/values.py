@@ -12,7 +12,6 @@ if TYPE_CHECKING:
     from tracer.records import Record
 
 DEFAULT_PAGE_SIZE = 4096
-_PAGE_SIZE_HELP = "The page size of the machine that a text log comes from.  [default: 4096]"
 
 # People ask for a family of events by these names too.
 _KIND_FAMILIES = {
@@ -50,9 +49,6 @@ DURATION = Parsed("duration", parse_duration)  # nanoseconds
 SIZE = Parsed("size", parse_size)  # bytes
 # A path is not checked here, so that a bad one gets our message with its remedy and not click's.
 PATH = click.Path(allow_dash=True, readable=False)
-PAGE_SIZE_OPTION = click.option(
-    "--page-size", type=Parsed("size", _parse_page_size), default=4096, help=_PAGE_SIZE_HELP
-)
 
 
 def page_size_option() -> Any:
@@ -61,7 +57,7 @@ def page_size_option() -> Any:
         "--page-size",
         type=Parsed("size", _parse_page_size),
         default=DEFAULT_PAGE_SIZE,
-        help=_PAGE_SIZE_HELP,
+        help="The page size of the machine that a log of driver lines comes from.  [default: 4096]",
     )
 
 
