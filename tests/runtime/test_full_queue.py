@@ -25,6 +25,13 @@ def test_order_with_a_full_queue(tmp_path, version):
     check_order(rig, 500 + 8 * 50 + 5000 + 8 * 700)
 
 
+@pytest.mark.parametrize("way", [1, 2], ids=["compare-and-swap", "store"])
+def test_long_batches_however_their_places_are_taken(tmp_path, way):
+    rig = Rig(tmp_path, NEWEST, ROCM_RIG_KERNEL_US=5)
+    rig.record(hsa_job("resize:1024", f"reserve-by:{way}", "batches:700", "batches:1024"))
+    check_order(rig, 8 * 700 + 8 * 1024)
+
+
 @pytest.mark.parametrize("version", HIP_VERSIONS)
 def test_a_queue_that_fills_while_the_gpu_stands_still(tmp_path, version):
     # These fit the job's queue. With the packets that we add, they do not fit the hardware's.

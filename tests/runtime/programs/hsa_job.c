@@ -99,8 +99,15 @@ static void wait_for(hsa_signal_t signal) {
     while (hsa_signal_wait_scacquire(signal, HSA_SIGNAL_CONDITION_EQ, 0, UINT64_MAX, HSA_WAIT_STATE_BLOCKED)) {}
 }
 
+/* The three ways to take places in a queue. With STORE, the index is raised after writing. */
+static enum { ADD, SWAP, STORE } reserving;
+
+static void reserve_by(long n) { reserving = n; }
+
 static uint64_t reserve(hsa_queue_t *q, unsigned count) {
-    uint64_t index = hsa_queue_add_write_index_relaxed(q, count);
+    uint64_t index = reserving == ADD ? hsa_queue_add_write_index_relaxed(q, count) : hsa_queue_load_write_index_relaxed(q);
+    for (uint64_t seen; reserving == SWAP; index = seen)
+        if ((seen = hsa_queue_cas_write_index_relaxed(q, index, index + count)) == index) break;
     while (index + count - hsa_queue_load_read_index_scacquire(q) > q->size) usleep(20);
     return index;
 }
@@ -122,10 +129,15 @@ static void fill(hsa_queue_t *q, uint64_t index, uint64_t kernel, unsigned width
     __atomic_store_n(&slot->header, type | IN_ORDER, __ATOMIC_RELEASE);
 }
 
+static void ring(hsa_queue_t *q, uint64_t last) {
+    if (reserving == STORE) hsa_queue_store_write_index_screlease(q, last + 1);
+    hsa_signal_store_screlease(q->doorbell_signal, last);
+}
+
 static void submit(hsa_queue_t *q, uint64_t kernel, unsigned width, hsa_signal_t signal) {
     uint64_t index = reserve(q, 1);
     fill(q, index, kernel, width, signal, none);
-    hsa_signal_store_screlease(q->doorbell_signal, index);
+    ring(q, index);
 }
 
 /* Every third kernel counts down one signal, which must be at 0 once a later barrier has passed. */
@@ -159,7 +171,7 @@ static void submit_numbered(unsigned count) {
     if (!counted.handle) counted = new_signal(1 << 30);
     uint64_t index = reserve(queue, count);
     for (unsigned i = 0; i < count; i++) fill(queue, index + i, scale, ++number, i % 2 ? none : counted, none);
-    hsa_signal_store_screlease(queue->doorbell_signal, index + count - 1);
+    ring(queue, index + count - 1);
 }
 
 static void in_order(long n) {
@@ -353,7 +365,7 @@ static const struct {
     {"forever", forever}, {"fork", fork_child}, {"exec", exec_again}, {"crash", crash},
     {"resize", resize}, {"in-order", in_order}, {"batches", batches}, {"gated", gated},
     {"next-queue", next_queue}, {"extended", extended}, {"batch-copies", batch_copies},
-    {"pin", pin_and_release}, {NULL, NULL},
+    {"reserve-by", reserve_by}, {"pin", pin_and_release}, {NULL, NULL},
 };
 
 int main(int argc, char **argv) {

@@ -13,16 +13,16 @@
  *  - A write as long as the hardware's ring can crash it. So the job waits while half a ring of
  *    packets is waiting, and what is still too long goes in pieces as room comes free.
  *  - It copies a batch that wraps round the ring's end to a buffer of 256 packets, whatever its
- *    length. So we never let a longer one form there. */
+ *    length. So there the job waits for the earlier packets to be taken. If it reserves more than
+ *    that at once, we first fill the ring's end with empty packets, as another producer might. */
 #include "shim.h"
 
 #include <stdlib.h>
+#include <string.h>
 
 #define WRAP_BUFFER_PACKETS 256
 #define SPARE_PLACES 2 /* the runtime may add a barrier packet, and keeps a place for another */
 #define PAUSE_NS 50000
-
-static unsigned splits_wanted; /* how many queues have a `split_at` */
 
 static void pause_briefly(void) { nanosleep(&(struct timespec){0, PAUSE_NS}, NULL); }
 
@@ -32,12 +32,12 @@ static struct origin *origin_of(struct queue *queue, uint64_t index) {
 
 /* ---- keeping batches short ---- */
 
-static uint16_t *header_at(const struct hsa_queue *public, uint64_t index) {
-    return &((struct packet *)public->packets)[index & (public->size - 1)].header;
+static struct packet *packet_at(const struct hsa_queue *public, uint64_t index) {
+    return &((struct packet *)public->packets)[index & (public->size - 1)];
 }
 
 static bool is_written(const struct hsa_queue *public, uint64_t index) {
-    return (LOAD(header_at(public, index)) & PACKET_TYPE) != PACKET_INVALID;
+    return (LOAD(&packet_at(public, index)->header) & PACKET_TYPE) != PACKET_INVALID;
 }
 
 static bool is_ours_to_write(struct queue *queue, uint64_t index) {
@@ -52,7 +52,7 @@ static bool flush_until(struct queue *queue, uint64_t index) {
     struct hsa_queue *public = queue->public;
     int64_t written_at = now_ns();
     while (hsa.read_index(public) < index) {
-        hsa.signal_store[1](public->doorbell, index - 1);
+        hsa.signal_store(public->doorbell, index - 1);
         uint64_t next = hsa.read_index(public);
         if (next >= index) break;
         if (is_written(public, next))
@@ -63,10 +63,6 @@ static bool flush_until(struct queue *queue, uint64_t index) {
         pause_briefly();
     }
     return true;
-}
-
-static void want_split(struct queue *queue, uint64_t index) {
-    if (!__atomic_exchange_n(&queue->split_at, index, __ATOMIC_ACQ_REL)) ADD(&splits_wanted, 1);
 }
 
 static uint64_t least(uint64_t a, uint64_t b) { return a < b ? a : b; }
@@ -81,26 +77,38 @@ static void keep_batch_short(struct queue *queue, uint64_t index, uint64_t end) 
     if (!quirks.small_wrap_buffer || size <= WRAP_BUFFER_PACKETS) return;
     uint64_t wrap = (end - 1) & ~(uint64_t)(size - 1);
     if (next >= wrap || end - next <= WRAP_BUFFER_PACKETS) return;
-    uint64_t safe = least(end - WRAP_BUFFER_PACKETS, wrap);
-    flush_until(queue, least(safe, index));
-    if (safe > index) want_split(queue, wrap); /* they are such a batch by themselves */
+    flush_until(queue, least(least(end - WRAP_BUFFER_PACKETS, wrap), index));
 }
 
-/* Hides the ring's first packet until the runtime has taken those at the ring's end. */
-static void split(handle doorbell) {
-    struct queue *queue = LOAD(&state.hooked) ? queue_with_doorbell(doorbell) : NULL;
-    uint64_t wrap = queue ? __atomic_exchange_n(&queue->split_at, 0, __ATOMIC_ACQ_REL) : 0;
-    if (!wrap) return;
-    ADD(&splits_wanted, -1);
-    struct hsa_queue *public = queue->public;
-    if (hsa.read_index(public) >= wrap) return;
-    bool flushed = false;
-    if (is_written(public, wrap)) {
-        uint16_t header = __atomic_exchange_n(header_at(public, wrap), PACKET_INVALID, __ATOMIC_ACQ_REL);
-        flushed = flush_until(queue, wrap);
-        STORE(header_at(public, wrap), header);
+/* If these places would by themselves be too long a batch round the ring's end, gives that end. */
+static uint64_t harmful_wrap(struct hsa_queue *public, uint64_t index, uint64_t count) {
+    if (count <= WRAP_BUFFER_PACKETS || !quirks.small_wrap_buffer) return 0;
+    struct queue *queue = queue_of(public);
+    if (!queue || !queue->joined || count > public->size) return 0;
+    uint64_t wrap = (index | (public->size - 1)) + 1;
+    return index + count > wrap ? wrap : 0;
+}
+
+/* Gives whether the write index has moved on from `index`, by our doing or another thread's. */
+static bool skip_to_wrap(struct hsa_queue *public, uint64_t index, uint64_t count) {
+    uint64_t wrap = harmful_wrap(public, index, count);
+    if (!wrap || index > hsa.write_index(public) || !flush_until(queue_of(public), index)) return false;
+    if (hsa.swap_write_index[0](public, index, wrap) != index) return true;
+    for (; index < wrap; index++) {
+        struct packet *packet = packet_at(public, index);
+        memset((char *)packet + sizeof packet->header, 0, sizeof *packet - sizeof packet->header);
+        STORE(&packet->header, PACKET_BARRIER_AND);
     }
-    if (!flushed) want_split(queue, wrap); /* the job has more to write, and will ring again */
+    hsa.signal_store(public->doorbell, wrap - 1);
+    return true;
+}
+
+static uint64_t add_many(struct hsa_queue *public, uint64_t count) {
+    for (;;) {
+        uint64_t index = hsa.write_index(public);
+        if (skip_to_wrap(public, index, count)) continue;
+        if (hsa.swap_write_index[0](public, index, index + count) == index) return index;
+    }
 }
 
 /* ---- where the job reserves places ---- */
@@ -118,34 +126,39 @@ static void reserved(struct hsa_queue *public, uint64_t index, uint64_t count) {
         *origin_of(queue, index++) = origin;
 }
 
+/* A lone producer sets the index itself, and so cannot be given other places. But the runtime looks
+ * no further than the index, so we raise it in two steps. */
+static void store_index(struct hsa_queue *public, uint64_t next, void (*store)(struct hsa_queue *, uint64_t)) {
+    uint64_t index = hsa.write_index(public), wrap = harmful_wrap(public, index, next - index);
+    reserved(public, index, next - index);
+    if (wrap) {
+        store(public, wrap);
+        flush_until(queue_of(public), wrap);
+    }
+    store(public, next);
+}
+
 /* Each function comes in several memory orders. */
 #define RESERVERS(n)                                                                        \
     static uint64_t add_##n(struct hsa_queue *queue, uint64_t count) {                      \
-        uint64_t index = hsa.add_write_index[n](queue, count);                              \
+        bool is_many = count > WRAP_BUFFER_PACKETS && quirks.small_wrap_buffer;             \
+        uint64_t index = is_many ? add_many(queue, count) : hsa.add_write_index[n](queue, count); \
         reserved(queue, index, count);                                                      \
         return index;                                                                       \
     }                                                                                       \
     static uint64_t swap_##n(struct hsa_queue *queue, uint64_t expected, uint64_t next) {   \
+        if (skip_to_wrap(queue, expected, next - expected)) return hsa.write_index(queue);  \
         uint64_t index = hsa.swap_write_index[n](queue, expected, next);                    \
         if (index == expected) reserved(queue, index, next - index);                        \
         return index;                                                                       \
-    }
-#define STORERS(n)                                                                          \
-    static void store_index_##n(struct hsa_queue *queue, uint64_t next) {                   \
-        uint64_t index = hsa.write_index(queue);                                            \
-        reserved(queue, index, next - index);                                               \
-        hsa.store_write_index[n](queue, next);                                              \
-    }                                                                                       \
-    static void store_signal_##n(handle signal, int64_t value) {                            \
-        if (LOAD(&splits_wanted)) split(signal);                                            \
-        hsa.signal_store[n](signal, value);                                                 \
     }
 RESERVERS(0)
 RESERVERS(1)
 RESERVERS(2)
 RESERVERS(3)
-STORERS(0)
-STORERS(1)
+
+static void store_0(struct hsa_queue *queue, uint64_t next) { store_index(queue, next, hsa.store_write_index[0]); }
+static void store_1(struct hsa_queue *queue, uint64_t next) { store_index(queue, next, hsa.store_write_index[1]); }
 
 /* ---- where the runtime shows us packets. It holds the queue's lock. ---- */
 
@@ -224,15 +237,11 @@ void batches_rewrite(const struct packet *packets, uint64_t count, uint64_t inde
 }
 
 void batches_start(void) {
-    splits_wanted = 0;
 #define HOOK_RESERVERS(n) HOOK(add_write_index[n], add_##n); HOOK(swap_write_index[n], swap_##n)
     HOOK_RESERVERS(0);
     HOOK_RESERVERS(1);
     HOOK_RESERVERS(2);
     HOOK_RESERVERS(3);
-    HOOK(store_write_index[0], store_index_0);
-    HOOK(store_write_index[1], store_index_1);
-    if (!quirks.small_wrap_buffer) return;
-    HOOK(signal_store[0], store_signal_0);
-    HOOK(signal_store[1], store_signal_1);
+    HOOK(store_write_index[0], store_0);
+    HOOK(store_write_index[1], store_1);
 }

@@ -36,7 +36,7 @@ static enum role role_of(const char *name) {
     if (strstr(name, "Memcpy") && !strstr(name, "Async")) return WAITS;
     if (strstr(name, "StreamBeginCapture")) return BEGINS_CAPTURE;
     if (strstr(name, "StreamEndCapture")) return ENDS_CAPTURE;
-    if (strstr(name, "Launch") && strstr(name, "Kernel")) return LAUNCHES;
+    if (strstr(name, "Launch") && (strstr(name, "Kernel") || strstr(name, "Graph"))) return LAUNCHES;
     return PLAIN;
 }
 

@@ -147,7 +147,7 @@ struct hsa {
 
     int (*signal_create)(int64_t value, uint32_t count, const handle *consumers, handle *out);
     int (*signal_destroy)(handle signal);
-    void (*signal_store[2])(handle signal, int64_t value);
+    void (*signal_store)(handle signal, int64_t value);
     int64_t (*signal_wait[2])(handle signal, int test, int64_t value, uint64_t timeout, int hint);
 
     int (*time_copies)(bool on);

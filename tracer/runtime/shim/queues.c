@@ -29,15 +29,6 @@ struct queue *queue_of(const struct hsa_queue *public) {
     return place < 0 ? NULL : queues[place];
 }
 
-struct queue *queue_with_doorbell(handle doorbell) {
-    struct queue *found = NULL;
-    pthread_mutex_lock(&lock);
-    for (unsigned i = 0; i < queue_top && !found; i++)
-        if (publics[i] && publics[i]->doorbell == doorbell) found = queues[i];
-    pthread_mutex_unlock(&lock);
-    return found;
-}
-
 /* The runtime would name the hardware's queue, which the job has never seen. */
 static void on_error(int status, struct hsa_queue *hardware, void *data) {
     struct queue *queue = data;
@@ -198,11 +189,8 @@ static int create_queues(handle agent, struct queue_request *requests, uint32_t 
 
 static int queue_destroy(struct hsa_queue *public) {
     struct queue *queue = queue_of(public);
-    if (queue) { /* first, because a new queue may have the same address as soon as this one is gone */
-        pthread_mutex_lock(&lock);
-        STORE(&publics[place_of(public)], NULL);
-        pthread_mutex_unlock(&lock);
-    }
+    /* First, because a new queue may have the same address as soon as this one is gone. */
+    if (queue) STORE(&publics[place_of(public)], NULL);
     int status = hsa.queue_destroy(public);
     if (queue && !status) {
         collect();

@@ -152,7 +152,6 @@ struct queue {
     struct origin *origins; /* twice as many as it has packets */
     struct packet *gathered; /* what replaces a batch */
     size_t gathered_room;
-    uint64_t split_at; /* the index at which a batch that is being written must be cut, or 0 */
     queue_error_handler on_error;
     void *error_data;
 };
@@ -162,7 +161,6 @@ struct queue {
 void queues_start(void);
 void queues_stop(void);
 struct queue *queue_of(const struct hsa_queue *public);
-struct queue *queue_with_doorbell(handle doorbell);
 
 void batches_start(void);
 void batches_rewrite(const struct packet *packets, uint64_t count, uint64_t index, void *queue,

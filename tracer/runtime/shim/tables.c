@@ -34,7 +34,7 @@ static const struct {
     {AT(copy_now), CORE, 35, 1},
     {AT(signal_create), CORE, 37, 1},
     {AT(signal_destroy), CORE, 38, 1},
-    {AT(signal_store), CORE, 41, 2},
+    {AT(signal_store), CORE, 42, 1},
     {AT(signal_wait), CORE, 43, 2},
     {AT(executable_destroy), CORE, 84, 1},
     {AT(freeze), CORE, 86, 1},
