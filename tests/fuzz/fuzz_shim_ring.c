@@ -17,6 +17,10 @@ static void read_all(void *memory, bool last, uint32_t room, uint64_t *tail) {
         kfd_tracer_take_entries(memory, COUNT, &pass, out);
         assert(before < pass.visited && pass.visited <= COUNT);
         total += pass.unreadable;
+        uint32_t calls = pass.taken[API_CALL], *column = malloc(calls * sizeof *column);
+        kfd_tracer_code_names(out, calls, (uint32_t[]){0, NO_U32, 1}, 3, column);
+        kfd_tracer_cut_column((char *)out, calls, sizeof *out - 4, 4, (char *)column);
+        free(column);
         for (int type = 0; type < ENTRY_TYPES; type++)
             for (uint32_t i = 0; i < pass.taken[type]; i++, total++) {
                 const struct entry *e = &out[type * room + i];
@@ -50,7 +54,8 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
             }
             break;
         case 1:
-            ring_log(&ring, step[1], (uint64_t[32]){0}, step[2] % 32, &"some text"[step[3] % 10]);
+            (step[1] % 2 ? ring_log : ring_log_frequent)(&ring, step[1], (uint64_t[32]){0}, step[2] % 32,
+                                                         &"some text"[step[3] % 10]);
             break;
         case 2:
             memory[place % sizeof(struct ring_header)] = step[3];

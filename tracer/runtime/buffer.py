@@ -63,14 +63,42 @@ def load_shim() -> ctypes.CDLL:
             remedy="install a C compiler, then reinstall kfd-tracer",
         )
     try:
-        library = ctypes.CDLL(os.fspath(SHIM))
+        # Its calls are brief. Giving up the interpreter's lock for each would cost far more.
+        library = ctypes.PyDLL(os.fspath(SHIM))
     except OSError as error:
         raise UnavailableError(f"cannot load {error}", remedy="reinstall kfd-tracer") from None
     arguments = ctypes.c_void_p, ctypes.c_uint32, ctypes.c_void_p, ctypes.c_void_p
     library.kfd_tracer_take_entries.argtypes = library.kfd_tracer_take_log.argtypes = arguments
     library.kfd_tracer_take_entries.restype = None
     library.kfd_tracer_take_log.restype = ctypes.c_int64
+    pointer, number = ctypes.c_void_p, ctypes.c_uint32
+    library.kfd_tracer_cut_column.argtypes = pointer, number, number, number, pointer
+    library.kfd_tracer_cut_column.restype = None
+    library.kfd_tracer_code_names.argtypes = pointer, number, pointer, number, pointer
+    library.kfd_tracer_code_names.restype = ctypes.c_bool
     return library
+
+
+def cut_column(entries: bytes, offset: int, width: int) -> bytes:
+    """Return the number of 2, 4 or 8 bytes that each entry has at an offset, packed."""
+    count = len(entries) // ENTRY_BYTES
+    column = bytearray(count * width)
+    load_shim().kfd_tracer_cut_column(entries, count, offset, width, _address_of(column))
+    return bytes(column)
+
+
+def code_names(entries: bytes, codes: bytes) -> bytes | None:
+    """Look up each entry's name in a packed table of 32-bit codes. Return None if one has none."""
+    count = len(entries) // ENTRY_BYTES
+    column = bytearray(count * 4)
+    found = load_shim().kfd_tracer_code_names(
+        entries, count, codes, len(codes) // 4, _address_of(column)
+    )
+    return bytes(column) if found else None
+
+
+def _address_of(memory: bytearray) -> int:
+    return ctypes.addressof(ctypes.c_char.from_buffer(memory))
 
 
 @functools.cache

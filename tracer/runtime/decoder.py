@@ -7,20 +7,28 @@ and no record is built. Everything else is a message in the log, which messages.
 import struct
 from array import array
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from tracer.clock import now_ns
 from tracer.records import ApiCall, CodeObjectUnload, Copy, Kernel, Lost, Record
 from tracer.records.batch import Batch
 from tracer.records.schema import fields
 from tracer.records.table import Column, Table, Texts
-from tracer.runtime.buffer import ENTRY_BYTES, ENTRY_TYPES, LOST_TYPES, Taken
+from tracer.runtime.buffer import (
+    ENTRY_BYTES,
+    ENTRY_TYPES,
+    LOST_TYPES,
+    Taken,
+    code_names,
+    cut_column,
+)
 from tracer.runtime.messages import LOST_KINDS, NO_U32, Messages
 from tracer.text import SECOND_NS
 
 MAX_NOTICES = 16
 MAX_NOTICE_LENGTH = 500
 _MAX_CALL_NAMES = 1024
+_MAX_CALL_NUMBER = 4096  # the shim uses none higher
 _MAX_LOST = 2**48
 _OPEN = 1  # the outcome of an entry that was only begun
 # A launch can fail, so a few without a kernel prove nothing about a job whose others we saw.
@@ -43,10 +51,9 @@ _LAYOUTS: dict[type[Record], dict[str, int]] = {
 _NAME_AT, _GRID_AT, _WORKGROUP_AT = 28, 72, 84
 
 
-def _cut(entries: bytes, offset: int, code: Any = "I") -> "memoryview[int]":
-    """Return a view of the number at this offset in each entry."""
-    numbers = memoryview(entries).cast(code)
-    return numbers[offset // numbers.itemsize :: ENTRY_BYTES // numbers.itemsize]
+def _cut(entries: bytes, offset: int, code: str = "I") -> list[int]:
+    """Return the number at this offset in each entry. `code` is its type, as for `array`."""
+    return array(code, cut_column(entries, offset, array(code).itemsize)).tolist()
 
 
 def _triples(entries: bytes, offset: int) -> list[tuple[int, ...]]:
@@ -70,9 +77,16 @@ class _Coding(NamedTuple):
             codes[number] = NO_U32 if name is None else places.setdefault(name, len(places))
         return cls(codes, list(places))
 
-    def apply(self, numbers: "memoryview[int]") -> Texts:
-        codes = list(map(self.codes.__getitem__, numbers.tolist()))
-        return Texts(array("I", codes).tobytes(), self.names)
+    def apply(self, numbers: list[int]) -> Texts:
+        return Texts(array("I", map(self.codes.__getitem__, numbers)).tobytes(), self.names)
+
+    def as_table(self) -> bytes:
+        """Return the codes of HIP's calls, packed, each at its number."""
+        table = array("I", [NO_U32]) * _MAX_CALL_NUMBER
+        for number, code in self.codes.items():
+            if number < _MAX_CALL_NUMBER:
+                table[number] = code
+        return table.tobytes()
 
 
 class Decoder:
@@ -88,6 +102,7 @@ class Decoder:
         self._messages = Messages(pid, counters, self._tell)
         self._lost = [0] * LOST_TYPES
         self._call_coding = _Coding({}, [])
+        self._call_table = b""
         self._call_names_coded = 0
         self._has_kernels = False
         self._has_unfinished_kernels = False
@@ -139,37 +154,38 @@ class Decoder:
     def _table(self, kind: type[Record], entries: bytes) -> Table:
         length = len(entries) // ENTRY_BYTES
         columns: dict[str, Column] = {
-            name: _cut(entries, offset, fields(kind)[name].code).tobytes()
+            name: cut_column(entries, offset, fields(kind)[name].width)
             for name, offset in _LAYOUTS[kind].items()
         }
         columns["pid"] = struct.pack("i", self._pid) * length
         if kind is ApiCall:
-            columns["name"] = self._call_names(_cut(entries, _NAME_AT))
+            columns["name"] = self._call_names(entries)
         if kind is Kernel:
             columns["name"] = self._kernel_names(_cut(entries, _NAME_AT))
             columns["grid"] = _triples(entries, _GRID_AT)
             columns["workgroup"] = _triples(entries, _WORKGROUP_AT)
             self._has_kernels = True
-            if _OPEN in _cut(entries, _SHARED["outcome"], "h").tolist():
+            if _OPEN in _cut(entries, _SHARED["outcome"], "h"):
                 self._has_unfinished_kernels = True
         return Table(kind, length, columns)
 
-    def _kernel_names(self, numbers: "memoryview[int]") -> Texts:
+    def _kernel_names(self, numbers: list[int]) -> Texts:
         named = {number: self._messages.names.get(number) for number in set(numbers)}
         return _Coding.of(named).apply(numbers)
 
-    def _call_names(self, numbers: "memoryview[int]") -> Texts:
+    def _call_names(self, entries: bytes) -> Texts:
         """Keep to one coding if we can: batches with the same names are joined without decoding."""
         if self._call_names_coded == self._messages.call_names_learned:
-            try:
-                return self._call_coding.apply(numbers)
-            except KeyError:
-                pass
+            codes = code_names(entries, self._call_table)
+            if codes is not None:
+                return Texts(codes, self._call_coding.names)
+        numbers = _cut(entries, _NAME_AT)
         present = set(numbers)
         if len(self._call_coding.codes) < _MAX_CALL_NAMES:
             present.update(self._call_coding.codes)
         names = self._messages.names
         self._call_coding = _Coding.of({n: names.get(n, f"unknown_{n}") for n in present})
+        self._call_table = self._call_coding.as_table()
         self._call_names_coded = self._messages.call_names_learned
         return self._call_coding.apply(numbers)
 

@@ -168,3 +168,28 @@ int64_t kfd_tracer_take_log(void *memory, uint32_t count, uint64_t *tail, uint8_
     STORE(&ring.header->log_tail, head);
     return size <= RING_LOG_BYTES ? (int64_t)size : -1;
 }
+
+/* Packs the number of 2, 4 or 8 bytes that each entry has at this offset. */
+void kfd_tracer_cut_column(const char *entries, uint32_t count, uint32_t offset, uint32_t width,
+                           char *out) {
+    const char *from = entries + offset;
+    for (uint32_t i = 0; i < count; i++, from += sizeof(struct entry), out += width) {
+        /* With a constant size, each copy is one instruction. */
+        if (width == 8)
+            memcpy(out, from, 8);
+        else if (width == 4)
+            memcpy(out, from, 4);
+        else
+            memcpy(out, from, 2);
+    }
+}
+
+/* Looks up each entry's name in `codes`. Gives false if one is not there, or is NO_U32 there. */
+bool kfd_tracer_code_names(const struct entry *entries, uint32_t count, const uint32_t *codes,
+                           uint32_t code_count, uint32_t *out) {
+    for (uint32_t i = 0; i < count; i++) {
+        if (entries[i].name >= code_count || codes[entries[i].name] == NO_U32) return false;
+        out[i] = codes[entries[i].name];
+    }
+    return true;
+}

@@ -124,4 +124,9 @@ struct pass {
 EXPORT void kfd_tracer_take_entries(void *memory, uint32_t count, struct pass *pass,
                                     struct entry *out);
 EXPORT int64_t kfd_tracer_take_log(void *memory, uint32_t count, uint64_t *tail, uint8_t *out);
+/* These two work on the tracer's own copy of some entries. */
+EXPORT void kfd_tracer_cut_column(const char *entries, uint32_t count, uint32_t offset,
+                                  uint32_t width, char *out);
+EXPORT bool kfd_tracer_code_names(const struct entry *entries, uint32_t count, const uint32_t *codes,
+                                  uint32_t code_count, uint32_t *out);
 #endif
