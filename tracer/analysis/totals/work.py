@@ -33,10 +33,8 @@ class Work(Fold):
 
     def __init__(self, state: "State") -> None:
         super().__init__(state)
-        allocations = Allocations(state)
-        state.add_fold(allocations)
         self.activity = Activity(state.stalls)
-        self.ranges = Ranges(allocations.edges)
+        self.ranges = Ranges(state.fold(Allocations).edges)
         self.mappings = Mappings()
         self.culprits = Culprits()
         self._kernels: dict[int, list[KernelCalls]] = {}
