@@ -250,6 +250,15 @@ class Live:
 
     def _follow_evictions(self, machine: Machine, batch: Batch) -> None:
         header, trace = batch.header, trace_key(batch.header)
+        restores = batch.tables.get(records.QueueRestore)
+        if restores:
+            last_times = dict(
+                zip(restores.numbers("pid"), restores.numbers("time_ns"), strict=True)
+            )
+            for pid, time_ns in last_times.items():
+                self._process(
+                    self.processes.holder(machine, pid, time_ns), header
+                ).has_events = True
         for record in batch.records(records.QueueEvict, records.Stall):
             life = self.processes.holder(machine, record.pid, record.time_ns)
             process = self._process(life, header)

@@ -57,8 +57,8 @@ class Life:
     `description` is the latest `Process` record. `name`, `job`, `rank`, `container` and
     `namespace_pid` are the best that any record has said, and None if none has.
 
-    A process in a container may be described first under its pid on the host, and then under the
-    one inside, which its events carry. The first is then marked `is_alias`.
+    A process in a container has two pids. It may be described under one, and then under the other
+    once its events show which they carry. The first is then marked `is_alias`.
     """
 
     __slots__ = (
@@ -212,7 +212,7 @@ class Processes:
         machine.lives[life.pid].remove(life)
         if not machine.lives[life.pid]:
             del machine.lives[life.pid]
-        if life.description is not None:
+        if life.description is not None and not life.is_alias:
             machine.contained.pop(_identity(life.description), None)
         self.forgotten += 1
 
@@ -235,11 +235,15 @@ class Processes:
                 self.forget(life)
 
     def _note_exit(self, machine: Machine, record: records.ProcessExit) -> None:
-        life = self._latest(machine, record.pid, record.time_ns)
-        if life.exit_ns is None:
-            life.exit_ns = record.time_ns
-        if record.exit_status is not None:
-            life.exit = record
+        named = self._latest(machine, record.pid, record.time_ns)
+        lives = [named]
+        if named.is_alias and named.description is not None:
+            lives.append(machine.contained.get(_identity(named.description), named))
+        for life in lives:
+            if life.exit_ns is None:
+                life.exit_ns = record.time_ns
+            if record.exit_status is not None:
+                life.exit = record
 
     def _hear_from_driver(
         self, machine: Machine, record: records.ProcessStart | records.ProcessEnd
@@ -296,14 +300,11 @@ class Processes:
     def _find_alias(self, machine: Machine, life: Life, process: records.Process) -> None:
         if process.start_ns is None:
             return
-        other = machine.contained.setdefault(_identity(process), life)
-        if other is life:
-            return
-        if life.pid == process.namespace_pid:
+        other = machine.contained.get(_identity(process))
+        if other is not None:
             other.is_alias = True
-            machine.contained[_identity(process)] = life
-        elif other.pid == process.namespace_pid:
-            life.is_alias = True
+        life.is_alias = False
+        machine.contained[_identity(process)] = life
 
     def _latest(self, machine: Machine, pid: int, time_ns: int | None) -> Life:
         """Return the last process to have taken a pid by a time, whether or not it has exited."""

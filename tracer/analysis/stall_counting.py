@@ -89,7 +89,7 @@ class Retrying:
             time_ns=self.first_ns,
             pid=self.pid,
             gpu_id=self.gpu_id,
-            triggers=(BEFORE_TRACE,),
+            triggers=(BEFORE_TRACE,),  # type: ignore[arg-type]  # our word, not the driver's
             retries=self.retries,
             duration_ns=None if end_ns is None else min(max(end_ns - self.first_ns, 0), 2**62),
             outcome=outcome,

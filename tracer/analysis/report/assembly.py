@@ -93,12 +93,16 @@ class Assembly:
         for trace in state.traces.values():
             if trace.header.pid is not None and not trace.selected:
                 life = state.processes.holder(trace.machine, trace.header.pid, trace.start_ns)
-                if not life.is_alias:
-                    state.note_home(life.index, trace)
-                    listed.add(life.index)
+                state.note_home(life.index, trace)
+                listed.add(life.index)
+        own_work: set[int] = set()
         for fold in state.folds:
-            listed.update(fold.listed())
+            # The driver's counters are read again under an alias's other pid.
+            (listed if isinstance(fold, DriverCounters) else own_work).update(fold.listed())
+        listed |= own_work
         for index, life in state.processes.lives.items():
+            if life.is_alias and index not in state.with_events and index not in own_work:
+                continue
             if index in listed or (life.is_shown and index in state.homes):
                 yield life
 
