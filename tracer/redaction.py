@@ -20,16 +20,19 @@ _SECRET_NAME = r"""
 # A quote that is never closed hides the rest of the text.
 _VALUE = r"""(?: "[^"]*"? | '[^']*'? | [^\s"']+ )+"""
 _FLAGS = re.VERBOSE | re.IGNORECASE
+# Every secret has one of these near it. Most commands have none, and then start sooner, because
+# the patterns below are never compiled.
+_HINTS = ("key", "pass", "pwd", "auth", "cred", "cookie", "token", "secret", "hf_", "ghp_", "sk-")
 
-_SECRET_OPTION = re.compile(rf"-{_SECRET_NAME}", _FLAGS)
-_SECRET_ASSIGNMENT = re.compile(rf"{_SECRET_NAME}=", _FLAGS)
+_SECRET_OPTION = rf"-{_SECRET_NAME}"
+_SECRET_ASSIGNMENT = rf"{_SECRET_NAME}="
 # Each of these keeps its first group, and hides the rest of what it matches.
 _SECRETS_IN_TEXT = (
-    re.compile(rf"(?<![\w.-]) ({_SECRET_NAME}=) {_VALUE}", _FLAGS),
-    re.compile(rf"(?<![^\s\"']) (-{_SECRET_NAME} [ \t]+) (?!--) {_VALUE}", _FLAGS),
-    re.compile(rf"""(["']{_SECRET_NAME}["'] \s*:\s* ["']) [^"']*""", _FLAGS),
-    re.compile(r"""((?:authorization|api-key): \s* (?:(?:bearer|basic)\s+)?) [^\s"']+""", _FLAGS),
-    re.compile(r"(?<![\w/.-]) (hf_|ghp_|sk-) (?:[a-z]+-){0,3} [a-z0-9]{20} [\w-]*", _FLAGS),
+    rf"(?<![\w.-]) ({_SECRET_NAME}=) {_VALUE}",
+    rf"(?<![^\s\"']) (-{_SECRET_NAME} [ \t]+) (?!--) {_VALUE}",
+    rf"""(["']{_SECRET_NAME}["'] \s*:\s* ["']) [^"']*""",
+    r"""((?:authorization|api-key): \s* (?:(?:bearer|basic)\s+)?) [^\s"']+""",
+    r"(?<![\w/.-]) (hf_|ghp_|sk-) (?:[a-z]+-){0,3} [a-z0-9]{20} [\w-]*",
 )
 
 
@@ -59,15 +62,22 @@ def command_without_secrets(words: Iterable[str]) -> tuple[str, ...]:
             cleaned.append(HIDDEN)
         else:
             cleaned.append(_word_without_secrets(word))
-        value_is_next = _SECRET_OPTION.fullmatch(word) is not None
+        value_is_next = _has_hint(word) and bool(re.fullmatch(_SECRET_OPTION, word, _FLAGS))
     return tuple(cleaned)
 
 
 def _word_without_secrets(word: str) -> str:
-    assignment = _SECRET_ASSIGNMENT.match(word)
+    if not _has_hint(word):
+        return without_secrets(word)
+    assignment = re.match(_SECRET_ASSIGNMENT, word, _FLAGS)
     if assignment:
         # The whole word is one value, even if it holds spaces.
         return assignment[0] + HIDDEN
     for pattern in _SECRETS_IN_TEXT:
-        word = pattern.sub(rf"\1{HIDDEN}", word)
+        word = re.sub(pattern, rf"\1{HIDDEN}", word, flags=_FLAGS)
     return without_secrets(word)
+
+
+def _has_hint(word: str) -> bool:
+    lowered = word.lower()
+    return any(hint in lowered for hint in _HINTS)

@@ -18,6 +18,7 @@ import click
 
 import tracer
 from tracer import cli
+from tracer.recording.selection import LANDMARKS
 from tracer.records import derived
 from tracer.records.schema import KINDS, fields
 from tracer.sinks.families import FAMILIES
@@ -27,11 +28,19 @@ SAMPLE = ROOT / "tests/data/format-1.msgpack"
 # Shared between our own modules, and in no doc.
 INTERNAL = {
     "Batch": "from_tables join with_tables with_origin only without where pieces size_bytes "
-    "order tables",
+    "order tables is_paired pieces_within split",
     "Recording": "__init__ bytes_read total_bytes rereadable",
-    "Feed": "__init__ target shared",
-    **dict.fromkeys(["Trace", "Batches", "Subscription", "Listener"], "__init__"),
+    "Live": "hosts processes open_stalls",
+    "Report": "charts",
+    "Feed": "__init__ target peers wait_for_room",
+    **dict.fromkeys(["Trace", "Batches", "Subscription", "Listener", "TraceGuard"], "__init__"),
     **dict.fromkeys(["Nats", "Replay"], "relays"),
+}
+# Fields of results that only our own views read.
+INTERNAL_FIELDS = {
+    "json report.charts",
+    "tracer.analysis.Snapshot.hosts.incidents",
+    "tracer.analysis.Snapshot.processes.life",
 }
 
 
@@ -72,12 +81,21 @@ def result_fields(name, annotation):
     if annotation is tracer.Header or annotation in KINDS:  # listed under their own names
         return
     if attrs.has(annotation):
-        for field, inner in typing.get_type_hints(annotation).items():
-            yield f"{name}.{field}"
-            yield from result_fields(f"{name}.{field}", inner)
+        hints = typing.get_type_hints(annotation, localns={"Charts": object})
+        for field, inner in hints.items():
+            if f"{name}.{field}" not in INTERNAL_FIELDS:
+                yield f"{name}.{field}"
+                yield from result_fields(f"{name}.{field}", inner)
     else:
         for argument in typing.get_args(annotation):
             yield from result_fields(name, argument)
+
+
+def choices(parameter):
+    """The words that an option takes. --around takes a time too, so it has no fixed list."""
+    if "--around" in parameter.opts:
+        return [parameter.type.convert(name, parameter, None) for name in LANDMARKS]
+    return getattr(parameter.type, "choices", ())
 
 
 def options():
@@ -87,7 +105,7 @@ def options():
             takes = "" if getattr(parameter, "is_flag", False) else " VALUE"
             if isinstance(parameter, click.Option):
                 yield from (f"kfd-tracer {name} {option}{takes}" for option in parameter.opts)
-            for choice in getattr(parameter.type, "choices", ()):
+            for choice in choices(parameter):
                 yield f"kfd-tracer {name} {parameter.opts[-1]} {choice}"
 
 

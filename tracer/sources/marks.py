@@ -15,7 +15,6 @@ import trio
 from tracer.files import forks
 from tracer.marks import address, ring
 from tracer.marks.pairing import MarkPairer, lost_marks
-from tracer.runtime.link import Job
 from tracer.trace.feed import Feed
 
 MAX_PROCESSES = 1024
@@ -28,8 +27,7 @@ async def read_marks(
     feed: Feed, *, task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED
 ) -> None:
     """Send the marks of the traced process and its descendants, until cancelled."""
-    assert feed.pid is not None
-    rings = _Rings(feed, Job(feed.pid))
+    rings = _Rings(feed)
     with contextlib.ExitStack() as stack:
         if feed.target.kind == "self":
             stack.callback(_tell_own_process)
@@ -116,9 +114,8 @@ class _Connection:
 class _Rings:
     """The processes that have connected, and the reading of their rings."""
 
-    def __init__(self, feed: Feed, job: Job) -> None:
+    def __init__(self, feed: Feed) -> None:
         self._feed = feed
-        self._job = job
         self._connections: set[_Connection] = set()
         self._is_reading = False
 
@@ -156,7 +153,7 @@ class _Rings:
                 return False
             connection.setblocking(False)
             pid = address.peer_of(connection).pid
-            if not self._job.may_include(pid):
+            if not self._is_of_the_job(pid):
                 connection.close()
             elif len(self._connections) >= MAX_PROCESSES:
                 connection.close()
@@ -165,6 +162,13 @@ class _Rings:
                 self._connections.add(_Connection(connection, pid))
                 self._feed.peers.describe_processes([pid])
         return True
+
+    def _is_of_the_job(self, pid: int) -> bool:
+        # Most traces never get a mark, and start sooner without this import.
+        from tracer.runtime.link import Job
+
+        assert self._feed.pid is not None
+        return Job(self._feed.pid).may_include(pid)
 
     async def _read_until_all_have_gone(self) -> None:
         while self._connections:
