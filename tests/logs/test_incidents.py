@@ -219,6 +219,12 @@ def test_the_lines_of_gpus_may_interleave():
     ]
 
 
+def test_another_message_that_begins_with_process_names_no_fault():
+    first, _, *rest = k.fault(1)
+    (fault,) = of_story([first, *driver(1, "Process pid 77 got unhandled exception"), *rest])
+    assert fault.pid is None
+
+
 def test_a_burst_is_one_incident_for_each_process_with_the_first_details():
     story = k.fault(1) + [line for n in range(9) for line in k.fault(2 + n, address=n << 12)[:3]]
     story += k.fault(11, pid=1242) + k.fault(100)  # which is given the same pasid

@@ -82,7 +82,9 @@ _FAULTS = (
     Pattern("vm-fault", Role.OCCURS, rf"GPU fault detected: \d+ {_HEX}(?: for process {_TASK})?"),
     # After a ring's timeout, the same words name the process whose work it was.
     Pattern(
-        "vm-fault", Role.PROCESS, rf"(?:(?:for|in|Process information:) process|Process) {_TASK}"
+        "vm-fault",
+        Role.PROCESS,
+        rf"(?:(?:for|in|Process information:) process|Process) {_TASK}(?!\d| got)",
     ),
     Pattern(
         "vm-fault", Role.SHOWS, rf"(?:in page starting at address|at page) (?P<address>{_HEX}) from"
