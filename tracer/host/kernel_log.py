@@ -9,7 +9,7 @@ import re
 import time
 
 from tracer.clock import now_ns
-from tracer.host import forks
+from tracer.files import forks
 from tracer.logs.patterns import is_relevant
 from tracer.records import KernelLog, Lost, Record
 from tracer.text import MICROSECOND_NS, decode

@@ -11,6 +11,7 @@ eviction on that GPU, or the end, shows that no more follow.
 import re
 from collections import deque
 from collections.abc import Iterator, Sequence
+from typing import TypeVar
 
 import attrs
 
@@ -20,7 +21,14 @@ from tracer.logs.lines import line_at, lines_with, visible
 from tracer.records import Record
 from tracer.records.batch import Batch
 from tracer.records.header import End, Header
-from tracer.records.kfd import EVICT_TRIGGERS, MIGRATE_TRIGGERS, UNMAP_TRIGGERS
+from tracer.records.kfd import (
+    EVICT_TRIGGERS,
+    MIGRATE_TRIGGERS,
+    UNMAP_TRIGGERS,
+    Access,
+    EvictTrigger,
+    Resolution,
+)
 from tracer.text import decode, plural
 
 KEYWORD = b"HMM"
@@ -40,8 +48,10 @@ _FAULT = re.compile(rf"(\w+) {_GPU} (\d{{1,20}})")
 _QUEUE = re.compile(rf"(?:(\w+) )?{_GPU}")
 _UNMAP = re.compile(rf"(\w+) {_GPU} {_RANGE}")
 
-_ACCESSES = {"Read": "read", "Write": "write"}
-_RESOLUTIONS = {"Migration": "migrated", "Map": "updated"}
+_Trigger = TypeVar("_Trigger", bound=str)
+
+_ACCESSES: dict[str, Access] = {"Read": "read", "Write": "write"}
+_RESOLUTIONS: dict[str, Resolution] = {"Migration": "migrated", "Map": "updated"}
 _KINDS = (
     *("migrate_start", "migrate_end", "fault_start", "fault_end"),
     *("queue_evict", "queue_restore", "unmap"),
@@ -186,7 +196,7 @@ class SvmProfile:
             return records.FaultStart(address=int(address), access=_ACCESSES[how], **who)
         return records.FaultEnd(address=int(address), resolution=_RESOLUTIONS[how], **who)
 
-    def _evict(self, time_ns: int, gpu_id: int, trigger: str) -> None:
+    def _evict(self, time_ns: int, gpu_id: int, trigger: EvictTrigger) -> None:
         queues = self._queues.setdefault(gpu_id, _Queues())
         self._release(queues)
         queues.depth = min(queues.depth + 1, _MAX_NESTING)
@@ -246,10 +256,11 @@ def _groups(pattern: re.Pattern[str], detail: str) -> tuple[str, ...]:
     return found.groups()
 
 
-def _trigger(word: str, triggers: tuple[str, ...]) -> str:
-    if word.lower() not in triggers:
-        raise ValueError(word)
-    return word.lower()
+def _trigger(word: str, triggers: tuple[_Trigger, ...]) -> _Trigger:
+    for trigger in triggers:
+        if trigger == word.lower():
+            return trigger
+    raise ValueError(word)
 
 
 def _extent(first: str, last: str) -> tuple[int, int]:
