@@ -79,7 +79,7 @@ def restored(time_ns):
         (retries(S, 3) + restored(4 * S) + stall(6 * S, S), (2, 4 * S)),
         (retries(S, 3) + gone(4 * S), (1, 3 * S)),
         (retries(S, 3) + lost(4 * S), (1, 100 * MS)),
-        (restored(S) + retries(2 * S, 3), (0, 0)),
+        (process() + restored(S) + retries(2 * S, 3), (0, 0)),
     ],
     ids=[
         "the first GPU lost its end",

@@ -212,6 +212,10 @@ class Live:
         if faults:
             for life, (gpu_id,), count in self._grouped(machine, faults, "gpu_id"):
                 self._add_figure(header, life, gpu_id, "faults", count)
+        unmaps = batch.tables.get(records.Unmap)
+        if unmaps:  # these have no total here, but show that the process uses a GPU
+            for life, _, _ in self._grouped(machine, unmaps):
+                self._process(life, header).has_events = True
         moves = batch.tables.get(records.MigrateStart)
         if moves:
             columns = "src_gpu_id", "dst_gpu_id", "size_bytes"
@@ -250,15 +254,6 @@ class Live:
 
     def _follow_evictions(self, machine: Machine, batch: Batch) -> None:
         header, trace = batch.header, trace_key(batch.header)
-        restores = batch.tables.get(records.QueueRestore)
-        if restores:
-            last_times = dict(
-                zip(restores.numbers("pid"), restores.numbers("time_ns"), strict=True)
-            )
-            for pid, time_ns in last_times.items():
-                self._process(
-                    self.processes.holder(machine, pid, time_ns), header
-                ).has_events = True
         for record in batch.records(records.QueueEvict, records.Stall):
             life = self.processes.holder(machine, record.pid, record.time_ns)
             process = self._process(life, header)

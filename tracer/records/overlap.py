@@ -55,11 +55,12 @@ def _stamped_by_reader(*fields: str) -> _Rule:
     return _Rule(fields, _READ_DELAY_NS, _READ_DELAY_NS)
 
 
+_ON_ONE_GPU = _Rule(("pid", "gpu_id"))
 # Kinds that describe, or hold running totals, do no harm twice and are not listed.
 _RULES: dict[type[Record], _Rule] = {
     **dict.fromkeys([kfd.FaultStart, kfd.FaultEnd, kfd.PageFault, kfd.Unmap], _Rule()),
     **dict.fromkeys([kfd.MigrateStart, kfd.MigrateEnd, kfd.Migration], _Rule()),
-    **dict.fromkeys([kfd.QueueEvict, kfd.QueueRestore, kfd.Stall], _Rule(("pid", "gpu_id"))),
+    **dict.fromkeys([kfd.QueueEvict, kfd.QueueRestore, kfd.Stall], _ON_ONE_GPU),
     **dict.fromkeys([runtime.ApiCall, runtime.Copy, runtime.Kernel, marks.Mark], _Rule()),
     **dict.fromkeys([runtime.Allocation, runtime.Free, runtime.DispatchCounters], _Rule()),
     **dict.fromkeys([kfd.ResetStart, kfd.ResetEnd], _stamped_by_reader("gpu_id", "sequence")),
@@ -161,14 +162,16 @@ class _Kind:
         extent = _extent(table)
         if extent is None:
             return True
-        present = _distinct_names(table, self._rule.fields)
         if self._series is None and trace == self._first_trace:
             if len(self._first_names) < MAX_SERIES:
-                self._first_names |= present
+                # A trace that has a process's stalls on one GPU has them on all.
+                fields = ("pid",) if self._rule is _ON_ONE_GPU else self._rule.fields
+                self._first_names |= _distinct_names(table, fields)
             self._first.claim(trace, *extent, self._rule)
             self._note_unfinished(table)
             return True
         # Most series are wholly new or wholly known, which saves looking at each record.
+        present = _distinct_names(table, self._rule.fields)
         verdicts = {name: self._settle(name, trace, *extent) for name in present}
         if all(verdicts.values()):
             self._note_unfinished(table)
@@ -201,14 +204,14 @@ class _Kind:
             return False
         return None
 
-    def _series_of(self, name: Hashable) -> _Series:
+    def _series_of(self, name: Any) -> _Series:
         if self._series is None:
             self._series = {}
         if name not in self._series:
             if len(self._series) >= MAX_SERIES:
                 self._series = dict(list(self._series.items())[MAX_SERIES // 4 :])
             series = self._series[name] = _Series()
-            if name in self._first_names:
+            if (name[0] if self._rule is _ON_ONE_GPU else name) in self._first_names:
                 series.stretches = [attrs.evolve(stretch) for stretch in self._first.stretches]
         return self._series[name]
 

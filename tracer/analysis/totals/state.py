@@ -42,13 +42,7 @@ CHUNK = 65536  # records that are worth a round
 _TABLE_WEIGHT = 16  # what a waiting table costs by itself, in records
 _RECORD_BYTES = 128  # a longer record weighs more
 # Having one of these about a process shows that the driver gave us its events.
-_DRIVER_EVENTS = (
-    records.Stall,
-    records.PageFault,
-    records.Migration,
-    records.Unmap,
-    records.QueueRestore,
-)
+_DRIVER_EVENTS = (records.Stall, records.PageFault, records.Migration, records.Unmap)
 
 # The spans say all that these do, and a storm is mostly made of them. So they are dropped
 # at once, unless a fold has a handler for them.
