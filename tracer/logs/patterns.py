@@ -343,8 +343,9 @@ def match(text: str) -> Message | None:
     text = text[:MAX_TEXT]
     prefixes = _PREFIXES.match(text)
     assert prefixes, "every part of the prefix is optional"
+    start = prefixes.end()
     for pattern in KERNEL:
-        found = pattern.regex.match(text, prefixes.end())
+        found = pattern.regex.match(text, start)
         if found:
             return Message(pattern, prefixes["pci"], _fields(found))
     return None

@@ -121,8 +121,10 @@ class TextInput:
         if self._size < _SHORT_OPENING and b"-- No entries --" in block[:_SHORT_OPENING]:
             self._is_empty_journal = True
         self._size += len(block)
-        if block:
+        # Skimming for the driver's event lines is the dearest search, so it is given up.
+        if self._driver.recognised or self._driver.barren_bytes <= MAX_BARREN_BYTES:
             self._driver.feed(block)
+        if block:
             self._kernel.feed(block)
             self._profile.feed(block)
         is_only_driver_lines = self._readers() == [self._driver]
