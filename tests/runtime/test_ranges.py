@@ -57,6 +57,7 @@ def test_every_kind_of_range(tmp_path):
     ends = [mark.time_ns + mark.duration_ns for mark in (inner, outer, across)]
     assert ends == sorted(ends)
     assert {mark.tid for mark in marks} == {outer.pid}
+    assert ["start we had not seen" in text for text in rig.notices()] == [True]
     assert losses(rig) == []
 
 

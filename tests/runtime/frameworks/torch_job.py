@@ -5,8 +5,9 @@ import torch
 from cupy.cuda import nvtx
 
 torch.distributed.init_process_group("gloo")
+cupy.cuda.Device(0).synchronize()
 data = torch.arange(8 << 18, dtype=torch.float32).reshape(8, -1)
-for epoch in range(2):  # the second forks its loaders from a process that has used the GPU
+for epoch in range(2):  # each forks its loaders from a process that has used the GPU
     nvtx.RangePush(f"epoch {epoch}")
     for batch in torch.utils.data.DataLoader(data, batch_size=2, num_workers=2):
         on_gpu = cupy.asarray(batch.numpy())

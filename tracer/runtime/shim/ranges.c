@@ -48,7 +48,13 @@ static void push(const char *name) {
 }
 
 static void pop(void) {
-    if (!depth) return; /* it was pushed before we came */
+    static bool said;
+    if (!depth) {
+        if (!__atomic_exchange_n(&said, true, __ATOMIC_RELAXED))
+            notice("a ROCTX range ended whose start we had not seen, so it is not recorded: ranges "
+                   "count only once the job has used the GPU, so select a device before the first");
+        return;
+    }
     depth--;
     if (depth < MAX_DEPTH && pushed[depth]) end(pushed[depth]);
 }
