@@ -135,11 +135,13 @@ def test_a_week_has_dates_and_its_groups_come_first():
     batches = []
     for n in range(16):
         events = process(job=str(9000 + n)) + stall(3 * DAY, (n + 1) * 60 * S, retries=1)
+        events += process(pid=7, job=str(8000 + n))
         batches += paired(events, host=f"node{n}", end=7 * DAY)
     assert re.search(r"Traced 7 d on 16 hosts(.*\n)+.* 2027-01-1\d \d\d:", fitted(analyse(batches)))
     report = analyse(batches, by="job")
     for text, least in (fitted(report), 16), (fitted(report, 80, 22), 4):
         rows = re.findall(r"^(90\d\d) +\d+ s ", text, re.M)
         assert text.startswith("Job 9015 lost most") and len(rows) >= least
+        assert "16 other jobs had no stall." in text
         assert rows == sorted(rows, reverse=True)
     assert page.render(report).count('<td class="bar">') == 16

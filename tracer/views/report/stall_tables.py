@@ -53,13 +53,29 @@ def groups(subjects: Subjects, limit: int) -> Section:
             found.append(f"on {background.some(group.hosts)}")
         return found
 
-    section = tabulate(report.groups, columns, _GROUP_ROWS * limit, remarks)
-    worst_ns = max((group.stalled_ns or 0 for group in report.groups), default=0)
+    shown, footer = list(report.groups), ""
+    quiet = [group for group in shown if _is_quiet(group)]
+    if subjects.fold_healthy and len(quiet) > 1:
+        shown = [group for group in shown if not _is_quiet(group)]
+        who = f"{len(quiet):,} {'other ' if shown else ''}{by}s"
+        footer = _had_none(subjects, who, "stall")
+    section = tabulate(shown, columns, _GROUP_ROWS * limit, remarks)
+    worst_ns = max((group.stalled_ns or 0 for group in shown), default=0)
     rows = [
         row._replace(bar=(group.stalled_ns or 0) / max(worst_ns, 1))
-        for row, group in zip(section.rows, report.groups, strict=False)
+        for row, group in zip(section.rows, shown, strict=False)
     ]
-    return attrs.evolve(section, rows=rows)
+    return attrs.evolve(section, rows=rows, footer=footer)
+
+
+def _is_quiet(group: Group) -> bool:
+    return group.stalls == 0 and not (group.stalled_ns or group.resets or group.vm_faults)
+
+
+def _had_none(subjects: Subjects, who: str, troubles: str) -> str:
+    if subjects.report.lower_bounds:
+        return f"{who} had no {troubles} that was seen."
+    return f"{who} had no {troubles}."
 
 
 def _group_name(group: Group, by: str) -> str:
@@ -128,9 +144,7 @@ def _healthy_sentence(
         who += f" (ranks {phrases.number_ranges(ranks)})"
     elif len({process.host for process in healthy}) == 1:
         who += f" (pids {phrases.number_ranges(process.pid for process in healthy)})"
-    if subjects.report.lower_bounds:
-        return f"{who} had no {troubles} that was seen."
-    return f"{who} had no {troubles}."
+    return _had_none(subjects, who, troubles)
 
 
 def _stalled_share(process: ProcessReport) -> str:
@@ -258,6 +272,8 @@ def _counted(driver: DriverTotals) -> bool:
 
 
 def _agreement(row: Owned[DriverTotals]) -> str:
+    if not row.process.covered:
+        return "were not traced"
     if row.item.agrees is None:
         return "not compared"
     if row.item.agrees:
