@@ -223,7 +223,7 @@ def test_the_real_ui_shows_the_tracks(tmp_path):
         text=True,
     )
     assert shown.returncode == 0, shown.stderr
-    assert shown.stdout.splitlines()[:7] == [
-        *("node1 (simulated)", f"Lost on GPU {GPU}", "train.py 4242", f"GPU {GPU}"),
-        *("Stalls", "Queue 1", "Copies"),
+    assert shown.stdout.splitlines()[:9] == [
+        *("node1 (simulated)", f"Lost on GPU {GPU}", "train.py 4242"),
+        *("Marks of thread 4242", "Stopped", f"GPU {GPU}", "Stalls", "Queue 1", "Copies"),
     ]

@@ -138,7 +138,12 @@ def training_job():
             kernel(now + 30 * MS + wait, 8 * MS, "adam_step", pid, first + 2),
             call(now + 9 * MS, 30 * MS + wait, "hipDeviceSynchronize", pid),
         ]
+        whole = _activity(now, 40 * MS + wait, pid, None)
+        del whole["correlation_id"]
+        found.append(records.Mark(name="step", values={"number": step}, **whole))
         if step == 1:
+            culprit = {"cause": "compaction", "culprit_pid": 41, "culprit_name": "kcompactd0"}
+            found.append(records.StallCause(time_ns=START + now + 18 * MS, pid=pid, **culprit))
             found += stall(now + 18 * MS, now + 18 * MS + wait, pid)
         for turn in range(4 if step == 3 else 0):
             at = now + (14 + 9 * turn) * MS

@@ -29,7 +29,7 @@ with tempfile.TemporaryDirectory() as scratch:
     recording, trace, shot = (Path(scratch, name) for name in ("a.msgpack", "a.pftrace", "a.png"))
     write_batches(recording, training_job())
     cli("export", recording, "-o", trace)
-    ui.screenshot(trace, shot, width=1280, height=610, prepare=select_a_kernel)
+    ui.screenshot(trace, shot, width=1280, height=690, prepare=select_a_kernel)
     subprocess.run(
         ["pngquant", "-f", "-o", ROOT / "docs/images/perfetto.png", "64", shot], check=True
     )
