@@ -41,7 +41,7 @@ async def open_trace(
 
     The target is the calling process, or else one of: a `command` to launch, another `pid`, and
     `all_processes`. A command gets the variables in `env`, or ours, and root may run it as `user`.
-    `sources` default to the driver's events, with a command's workers, and the host's context.
+    `sources` default to `Kfd`, which also covers a command's workers, `Host` and `Causes`.
     `sinks` are trio functions that each get every batch. On entry, all of them have started.
 
     Leaving the block, even by cancellation, stops the sources, drains them, and gives the sinks
@@ -58,7 +58,11 @@ async def open_trace(
         raise ValueError("user is who runs a command, so give a command too")
     if sources is None:
         # The calling process's own environment is changed only on request.
-        sources = [our_sources.Kfd(children=command is not None), our_sources.Host()]
+        sources = [
+            our_sources.Kfd(children=command is not None),
+            our_sources.Host(),
+            our_sources.Causes(),
+        ]
     chosen = list(sources)
     if not chosen:
         raise ValueError("a trace needs at least one source")

@@ -117,7 +117,7 @@ def open_trace(
 
     The target is the calling process, or else one of: a `command` to launch, another `pid`, and
     `all_processes`. A command gets the variables in `env`, or ours, and root may run it as `user`.
-    `sources` default to the driver's events, with a command's workers, and the host's context.
+    `sources` default to `Kfd`, which also covers a command's workers, `Host` and `Causes`.
     `sinks` are trio functions that each get every batch. On entry, all of them have started.
     They run on a thread of their own, so that your code may block without losing events.
 

@@ -23,11 +23,12 @@ from tracer import records, sinks, sources
 
 # Imported here once, rather than in each scene.
 for module in [
-    "cli.top.view",
+    "views.top.view",
     "cli.tracing",
-    "cli.doctor.checks",
+    "doctor.checks",
     "sources.kfd",
     "sources.host",
+    "sources.runtime",
     "sinks.file",
 ]:
     importlib.import_module(f"tracer.{module}")
@@ -68,9 +69,9 @@ class Job:
 
 
 @contextlib.asynccontextmanager
-async def recording(name, **target):
+async def recording(name, *, children=False, **target):
     seen = Seen()
-    chosen = [sources.Kfd(exclude_self=True), sources.Host(interval=0.3)]
+    chosen = [sources.Kfd(children=children, exclude_self=True), sources.Host(interval=0.3)]
     outputs = [sinks.File(f"{name}.msgpack"), seen.sink]
     async with tracer.open_trace(sources=chosen, sinks=outputs, **target) as seen.trace:
         await seen.wait_for(records.HostSettings)
@@ -187,11 +188,27 @@ async def launched(name):
         await seen.trace.wait()
 
 
+async def workers(name):
+    command = [sys.executable, "-IS", Path(__file__).with_name("workers_job.py"), f"{name}.go"]
+    async with recording(name, children=True, command=command) as seen:
+        stall = await seen.wait_for(records.Stall)
+        await seen.wait_for(records.Process, pid=stall.pid, name="covered")
+        missed = await seen.wait_for(records.Process, name="uncovered", covered=False)
+        with trio.fail_after(60):
+            while seen.header.settings["context"]["host_pids"] and not any(
+                found.evicted_ms for found in seen.of(records.ProcessCounters, pid=missed.pid)
+            ):
+                await trio.sleep(0.05)
+        Path(f"{name}.go").touch()
+        await seen.trace.wait()
+
+
 def in_container():
     def first_process():
         assert LIBC.unshare(CLONE_NEWNS) == 0
         assert LIBC.mount(b"proc", b"/proc", b"proc", 0, None) == 0
         finish(start(lambda: trio.run(launched, "container"), user=NOBODY))
+        finish(start(lambda: trio.run(workers, "container-workers"), user=NOBODY))
         finish(start(command_line("container.json", "doctor", "--json")))
 
     assert LIBC.unshare(CLONE_NEWPID) == 0
@@ -220,19 +237,6 @@ def anothers_process():
     finish(watchers[1])
 
 
-def hardware():
-    """The hardware check's workload, on the stand-in for HIP that test_vm.py built."""
-
-    async def record():
-        workload = Path(__file__).parent.parent / "hardware/workload.py"
-        command = [sys.executable, "-S", workload, "./hip.so", "hardware.json"]
-        variables = os.environ | {"HSA_XNACK": "1"}
-        async with recording("hardware", command=command, env=variables) as seen:
-            await seen.trace.wait()
-
-    finish(start(lambda: trio.run(record), user=NOBODY))
-
-
 def doctors():
     finish(start(command_line("root.json", "doctor", "--json")))
     os.chmod("/dev/kfd", 0o660)
@@ -247,5 +251,6 @@ if __name__ == "__main__":
     for scene in everything, reuse, forks, clock:
         finish(start(lambda scene=scene: trio.run(scene)))
     finish(start(lambda: trio.run(launched, "launched"), user=NOBODY))
-    for scene in in_container, anothers_process, hardware, doctors:
+    finish(start(lambda: trio.run(workers, "workers"), user=NOBODY))
+    for scene in in_container, anothers_process, doctors:
         finish(start(scene))

@@ -1,20 +1,17 @@
 """The context, `top` and `doctor` on a kernel with the driver's events and counters."""
 
-import contextlib
-import io
 import json
 import re
-import runpy
 import shutil
-import subprocess
 import tempfile
 from pathlib import Path
 
 import pytest
 
 import tracer
-from support import TESTS, cli, in_vm, need_program, need_rig
+from support import cli, in_vm, need_rig
 from support.host import Seen, compiled
+from support.runtime import need_shim
 from tracer import records
 
 
@@ -24,8 +21,7 @@ def folder(tmp_path_factory):
     guest = Path(__file__).with_name("guest.py")
     try:
         need_rig("kfd-vm")
-        flags = ["-shared", "-fPIC", "-Wall", "-Wextra", "-Werror", "-o", share / "hip.so"]
-        subprocess.run([need_program("gcc"), *flags, TESTS / "hardware/standin_hip.c"], check=True)
+        need_shim()
         in_vm(
             *compiled(guest, tmp_path_factory.mktemp("bytecode")), guest, share=share, timeout=560
         )
@@ -69,9 +65,7 @@ def as_root_everything_is_recorded(folder):
 def a_clock_that_jumps_is_mentioned_and_changes_no_duration(folder):
     seen = load(folder, "clock")
     forwards, back = (notice.text for notice in seen.of(records.Notice, topic="clock"))
-    assert re.search(r"forwards by 7,(199|200) s", forwards) and re.search(
-        r"back by 3,60\d s", back
-    )
+    assert re.search(r"forwards by 2 h", forwards) and re.search(r"back by 1 h", back)
     assert 0 < seen.of(records.Stall)[0].duration_ns < 200e9
 
 
@@ -136,20 +130,38 @@ def doctor_tells_each_user_what_is_missing(folder):
     assert can_see["all_events"] and list(found) == ["xnack"]
     can_see, found = gaps("nobody")
     assert can_see["launched_events"] and can_see["process_counters"] and not can_see["all_events"]
-    assert list(found) == ["capability", "xnack", "kernel_log", "perf"]
+    assert list(found) == ["capability", "xnack", "kernel_log", "perf", "causes"]
     can_see, found = gaps("refused")
     assert not can_see["launched_events"] and "usermod -aG root" in found["device"]
     assert "--pid=host" in gaps("container")[1]["container"]
 
 
-def the_hardware_check_agrees_with_the_kernels_counters(folder):
-    judge = runpy.run_path(str(TESTS / "hardware/check.py"))["judge"]
-    with contextlib.redirect_stdout(io.StringIO()) as printed:
-        assert judge(folder / "hardware.msgpack", folder / "hardware.json") == ["agrees"] * 4
-    output = printed.getvalue()
-    assert re.search(r"ms stalled .* agrees", output)
-    assert len(re.findall(r"pages to (gpu|host) +16384 +16384  agrees", output)) == 2
-    assert re.search(r"faults +4 +4  agrees", output)
+def check_workers(seen):
+    """Return the last descriptions of the worker that loaded the shim, and of the other."""
+    (stall,) = seen.of(records.Stall)
+    covered = seen.of(records.Process, pid=stall.pid)[-1]
+    assert (covered.name, covered.rank, covered.covered) == ("covered", 5, True)
+    missed = seen.of(records.Process, name="uncovered")[-1]
+    assert missed.covered is False
+    (notice,) = seen.of(records.Notice, topic="uncovered")
+    assert f"process {missed.pid} of the job" in notice.text
+    assert seen.header.settings["kfd"]["finds_workers"]
+    return covered, missed
+
+
+def a_worker_that_hands_over_nothing_is_found_and_fails_a_guard(folder):
+    seen = load(folder, "workers")
+    _, missed = check_workers(seen)
+    assert seen.of(records.ProcessCounters, pid=missed.pid)[-1].evicted_ms >= 250
+    done = cli("report", "--fail-if", "stalled>1h", folder / "workers.msgpack", status=4)
+    assert "not traced" in " ".join(done.stdout.split())
+
+
+def in_a_container_workers_have_their_names_and_the_hosts_pids(folder):
+    seen = load(folder, "container-workers")
+    covered, _ = check_workers(seen)
+    assert covered.namespace_pid != covered.pid
+    assert seen.of(records.ProcessCounters, pid=covered.pid)[-1].evicted_ms >= 250
 
 
 def test_one_boot(folder, subtests):
@@ -163,7 +175,8 @@ def test_one_boot(folder, subtests):
         in_a_container_the_command_is_known_by_the_hosts_pid,
         without_root_anothers_process_shows_its_name_and_counters,
         doctor_tells_each_user_what_is_missing,
-        the_hardware_check_agrees_with_the_kernels_counters,
+        a_worker_that_hands_over_nothing_is_found_and_fails_a_guard,
+        in_a_container_workers_have_their_names_and_the_hosts_pids,
     ):
         with subtests.test(check.__name__):
             check(folder)

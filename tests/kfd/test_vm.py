@@ -46,7 +46,8 @@ def check_every_event(folder, kernel, user):
     assert not [record for record in records if record["kind"] in ("lost", "unknown")]
     assert [x["outcome"] for x in records if x["kind"] == "stall"] == ["exited"] * 2
     assert not [path for path in facts["descriptors"] if "kfd" in path.split("/")[-1]]
-    assert ("not its children" in (folder / "every_event.err").read_text()) == (user == "nobody")
+    assert "not its children" not in (folder / "every_event.err").read_text()
+    assert read(folder / "every_event.msgpack")[0].settings["kfd"]["children"]
 
 
 def check_overflow(folder):

@@ -100,9 +100,10 @@ class ReadPacer:
             self._end_window(now)
 
     def _note_nearly_full(self, now: float, gap: float) -> None:
+        may_follow_silence = not self.pause and gap > 2 * RATE_WINDOW
+        if not may_follow_silence and self._longest_read < self._peak_rate * gap * _CHANCE:
+            return  # the flow is as we thought, and the machine woke us late
         if self.pause:
-            if self._longest_read < self._peak_rate * gap * _CHANCE:
-                return  # the flow is as we thought, and the machine woke us late
             self._hold_off = min(4 * self._hold_off, LONGEST_HOLD_OFF)
             self._no_pause_until = now + self._hold_off
             self.pause = 0.0

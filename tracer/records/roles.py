@@ -65,7 +65,10 @@ def owned_by(table: Table, is_wanted: Callable[[int, bool], bool]) -> bytes | bo
         return True
     field = fields(table.kind)[name]
     numbers = table.numbers(name)
-    present = set(numbers)
+    column = table.columns[name]
+    # A storm is usually one process's, and comparing bytes is far quicker than making a set.
+    is_uniform = isinstance(column, bytes) and column == column[: field.width] * table.length
+    present = set(numbers[:1] if is_uniform else numbers)
     wanted = {
         number
         for number in present
