@@ -5,13 +5,15 @@ import sys
 from typing import Any, Literal
 
 import attrs
+import click
 import msgpack
 import pytest
 
 import tracer
-from support import recordings
+from support import cli, json_lines, recordings
 from support.logs import parse
 from tracer import Batch, records, sinks
+from tracer.cli.inputs import parse_kinds_in
 from tracer.recording import frames
 from tracer.records.filters import Filter
 
@@ -132,3 +134,17 @@ def test_a_forgotten_decorator_is_named():
 
     with pytest.raises(TypeError, match=r"needs the decorator @attrs\.frozen"):
         Batch([Plain(time_ns=1)])
+
+
+def test_the_commands_show_it_without_its_class(tmp_path):
+    path = recordings.write(tmp_path / "a.msgpack", WRITTEN)
+    assert "depth=3" in cli("tail", "--from", path).stdout
+    rows = json_lines(cli("export", path, "--format", "jsonl", "--kind", "queue_depth").stdout)
+    assert [(row["kind"], row["depth"]) for row in rows] == [("queue_depth", n) for n in (3, None)]
+
+
+def test_an_option_can_name_it(tmp_path):
+    path = str(recordings.write(tmp_path / "a.msgpack", WRITTEN))
+    assert parse_kinds_in(path, ["mine.beat,stall"], "--kind") == [Heartbeat, records.Stall]
+    with pytest.raises(click.UsageError, match="no kind 'mine'"):
+        parse_kinds_in(path, ["mine"], "--kind")

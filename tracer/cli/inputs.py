@@ -1,10 +1,10 @@
 """The options that name and narrow inputs, and what the commands print while they read them."""
 
 import contextlib
+import gc
 import os
-import types
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, ClassVar
+from collections.abc import Iterator, Sequence
+from typing import ClassVar
 
 import attrs
 import click
@@ -17,9 +17,11 @@ from tracer.errors import InputError
 from tracer.recording import inputs
 from tracer.recording.moments import Moment, parse_moment
 from tracer.recording.selection import LANDMARKS, Selection, parse_around, parse_pids
+from tracer.records import Record
 
 FILE = values.PATH
 _TIME = values.Parsed("time", parse_moment)
+_ALLOCATIONS_BETWEEN_COLLECTIONS = 50_000
 
 
 def _complete_landmark(context: click.Context, parameter: click.Parameter, start: str) -> list[str]:
@@ -144,6 +146,8 @@ def open_files(
     """
     narrowing = narrowing or NarrowingOptions()
     selection = (window or WindowOptions()).selection(narrowing.pids)
+    # Decoding makes many small maps and no cycles, and collecting so often would double its cost.
+    gc.set_threshold(_ALLOCATIONS_BETWEEN_COLLECTIONS)
     workers = len(os.sched_getaffinity(0)) if parallel else 1
     with contextlib.closing(Bar(wanted=progress)) as bar:
         opened = Inputs(files, selection, bar, page_size=narrowing.page_size, workers=workers)
@@ -154,29 +158,15 @@ def open_files(
         )
 
 
-# The untyped form of the above, for `with_options`.
-def _decorators(*groups: Any) -> list[Any]:
-    def decorator(field: Any) -> Any:
-        def add(function: Any) -> Any:
-            parameter = field.metadata["make_parameter"](field.name)
-            function.__click_params__ = [*getattr(function, "__click_params__", ()), parameter]
-            return function
-
-        return add
-
-    return [decorator(field) for group in groups for field in attrs.fields(group)]
-
-
-NARROWING = types.ModuleType("narrowing")
-vars(NARROWING)["OPTIONS"] = _decorators(WindowOptions, NarrowingOptions)
-OPTIONS = _decorators(FileArguments, WindowOptions, NarrowingOptions)
-
-
-def open_inputs(
-    options: Mapping[str, Any], files: Sequence[str] | None = None, *, progress: bool = True
-) -> contextlib.AbstractContextManager[Inputs]:
-    def build(group: Any) -> Any:
-        return group(**{n: options[n] for n in attrs.fields_dict(group) if n in options})
-
-    files = options["files"] if files is None else files
-    return open_files(files, build(WindowOptions), build(NarrowingOptions), progress=progress)
+def parse_kinds_in(source: str | None, texts: Sequence[str], flag: str) -> list[type[Record]]:
+    """Return the kinds that an option names: ours, or a user's own that the files `source` hold."""
+    words = values.split_commas(texts)
+    try:
+        return values.parse_kinds(words, flag)
+    except click.UsageError:
+        if source is None or not os.path.exists(source):
+            raise
+    held = {kind for batch in inputs.Inputs([source]).preview() for kind in batch.tables}
+    found = [kind for kind in held if kind.kind in words]
+    names = {kind.kind for kind in found}
+    return found + values.parse_kinds([word for word in words if word not in names], flag)

@@ -23,7 +23,8 @@ Body = dict[str, Any]
 MAX_MAPS = 2 * MAX_RECORDS  # in one frame, where each may take one byte
 _SMALL_BYTES = 64 << 10  # a larger body gains nothing from being joined
 _RUN_BYTES = 1 << 20
-_CODE = DTYPES["u4"]  # of a text column
+_TEXT_TYPE = "<u4"
+_CODE = DTYPES["u4"]  # of a text
 _NO_TABLE = MAX_TABLES - 1
 
 
@@ -34,14 +35,19 @@ def encode(body: Body) -> bytes:
 
 def decode(packed: bytes) -> Body:
     """Raises Malformed for what is not msgpack. A value that is not a map gives an empty one."""
-    hook = _map_counter() if len(packed) > MAX_MAPS else None
     try:
-        value = msgpack.unpackb(
-            packed, use_list=False, unicode_errors="backslashreplace", object_hook=hook
-        )
+        try:
+            value = _unpack(packed)
+        except UnicodeDecodeError:  # which is rare, and allowing for it is slower
+            value = _unpack(packed, "backslashreplace")
     except (ValueError, TypeError, OverflowError, msgpack.UnpackException):
         raise Malformed from None
     return value if type(value) is dict else {}
+
+
+def _unpack(packed: bytes, errors: str | None = None) -> Any:
+    hook = _map_counter() if len(packed) > MAX_MAPS else None
+    return msgpack.unpackb(packed, use_list=False, unicode_errors=errors, object_hook=hook)
 
 
 def _map_counter() -> Any:
@@ -137,15 +143,14 @@ def _join_tables(parts: list[Body]) -> Body:
 
 
 def _join_columns(parts: list[Body]) -> Body:
+    """One writer gave them all one type. If not, the length of the result will show it."""
     first = parts[0]
-    if not _all_same(parts, "type"):
-        raise Malformed
     if first["type"] == "list":
         return first | {"values": tuple(chain.from_iterable(map(itemgetter("values"), parts)))}
-    if any(map(dict.get, parts, repeat("shuffled"))):
+    if "shuffled" in first or len(set(map(len, parts))) > 1:
         parts = list(map(_unshuffled, parts))
         first = parts[0]
-    if "names" in first and not _all_same(parts, "names"):
+    if first["type"] == _TEXT_TYPE and "names" in first and not _all_same(parts, "names"):
         return _join_texts(parts)
     return first | {"data": b"".join(map(itemgetter("data"), parts))}
 
@@ -161,8 +166,6 @@ def _unshuffled(column: Body) -> Body:
 
 
 def _join_texts(parts: list[Body]) -> Body:
-    if parts[0]["type"] != "<u4":
-        raise Malformed
     names: dict[str, int] = {}
     codes = array(_CODE.code)
     for part in parts:

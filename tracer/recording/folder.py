@@ -18,7 +18,6 @@ from collections.abc import Generator
 from tracer import files
 from tracer.errors import OutputError, from_os_error
 from tracer.files import Access, Output, forks
-from tracer.recording import packing
 from tracer.recording.paths import FLIGHT_SUFFIX
 
 BLOCK_BYTES = 4096  # the least that a file is taken to cost, which bounds their number too
@@ -216,6 +215,8 @@ class Folder:
             self._packing = None
 
     def _pack(self, name: str) -> Generator[None, None, None]:
+        from tracer.recording import packing  # which would slow the start of every `record`
+
         flags = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK
         fd = forks.private(os.open(name, flags, dir_fd=self._fd))
         try:

@@ -23,7 +23,7 @@ from tracer.errors import InputError, OutputError
 from tracer.kfd.pairing import Pairers
 from tracer.recording import paths as naming
 from tracer.recording.events import FileReader, Needs, Tally, first_header, needs_nothing
-from tracer.recording.merge import with_hosts
+from tracer.recording.merge import with_hosts, without_overlaps
 from tracer.recording.selection import Selection
 from tracer.records.batch import Batch, PairedBatch
 from tracer.records.header import Header, trace_key
@@ -35,6 +35,7 @@ if TYPE_CHECKING:
     from tracer.recording.narrowing import Selector
 
 MAX_PROBLEMS = 10  # that are spelled out in `warnings`
+PARALLEL_BYTES = 1 << 20  # of input, below which starting workers gains nothing
 
 # Is told what is being done, and how many bytes of how many, if that is known, have been read.
 Progress = Callable[[str, int, int | None], None]
@@ -156,18 +157,28 @@ class Inputs:
         if self.selector:
             self.selector.rewind()
         tally = self._tally = Tally()
-        overlaps = Overlaps()
-        may_overlap = len(self.files) > 1 and len(self._lanes) > 1
-        pairs = bool(spans or self.narrowed or (spans is None and may_overlap))
-        for batch in self._watch("Reading", tally, self._merged(tally, pairs=pairs)):
-            if may_overlap:
-                batch = overlaps.filter(batch)
+        has_lanes = len(self.files) > 1 and len(self._lanes) > 1
+        # A caller who pairs for itself needs every event, unless it is only going to show them.
+        counts_once = spans is not None or self._in_time_order
+        pairs = bool(spans or self.narrowed or (spans is None and counts_once and has_lanes))
+        batches = self._watch("Reading", tally, self._merged(tally, pairs=pairs))
+        if counts_once and has_lanes:
+            batches = map(Overlaps(is_source=True).filter, batches)
+        elif counts_once:
+            batches = without_overlaps(batches, self._read_again if self.rereadable else None)
+        for batch in batches:
             if pairs and spans is None:
                 batch = PairedBatch.of(batch)
             yield batch.without(SPANS) if spans is False else batch
         if self.selector:
             self.selector.check_hosts()
         self._finished()
+
+    def _read_again(self) -> Iterator[Batch]:
+        pairers = Pairers()
+        needs = self.selector.needs if self.selector else None
+        for events in self._events(self.files, Tally(), needs):
+            yield from pairers.feed(events)
 
     def _finished(self) -> None:
         """Called after each whole pass, for a subclass that has something to say then."""
@@ -215,7 +226,24 @@ class Inputs:
 
             streams = (order.Stream(_start_unix_ns(lane[0]), read(lane)) for lane in self._lanes)
             return order.in_time_order(streams)
+        if self._workers > 1 and self._is_a_fleets_history():
+            from tracer.recording import parallel
+
+            selector = self.selector
+            return parallel.read_lanes(
+                self._lanes,
+                read,
+                tally,
+                workers=self._workers,
+                learnt=lambda: selector and selector.learnt(),
+                learn=lambda learnt: selector.learn(learnt) if selector else None,
+            )
         return read(self.files)
+
+    def _is_a_fleets_history(self) -> bool:
+        """Only small records take long enough to read to be worth sending between processes."""
+        is_large = (self.total_bytes or 0) >= PARALLEL_BYTES
+        return is_large and all(map(naming.recorder_of, self.files)) and len(self._lanes) > 1
 
     def _narrowed(self, paths: list[str], tally: Tally, *, pairs: bool) -> Iterator[Batch]:
         selector = self.selector

@@ -122,6 +122,15 @@ class Selector:
         if header.host is not None and len(self._hosts_seen) < _MAX_HOSTS:
             self._hosts_seen[header.host] = None
 
+    def learnt(self) -> tuple[bool, dict[str, None]]:
+        """Return what a copy of this selector, in another process, must `learn`."""
+        return self.matched, self._hosts_seen
+
+    def learn(self, learnt: tuple[bool, dict[str, None]]) -> None:
+        matched, hosts = learnt
+        self.matched |= matched
+        self._hosts_seen |= hosts
+
     def check_hosts(self) -> None:
         """After a whole pass, raise InputError if it met none of the hosts that were asked for."""
         if not self.selection.hosts or any(map(self.selection.has_host, self._hosts_seen)):

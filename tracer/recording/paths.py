@@ -13,8 +13,10 @@ StrPath = str | os.PathLike[str]
 
 _COMPRESSED = r"(\.\d+)?(\.(zst|gz|xz|bz2))*"
 _RECORDING = re.compile(rf".*\.msgpack{_COMPRESSED}", re.DOTALL)
-_LOG = re.compile(rf".*\.(log|txt|raw){_COMPRESSED}", re.DOTALL)
-_ROTATED = re.compile(r"(.*\.(?:log|txt|raw))\.([0-9]{1,4})(?:\.(?:zst|gz|xz|bz2))?", re.DOTALL)
+_LOG_NAME = r"(?:.*\.(?:log|txt|raw)|(?:.*/)?(?:syslog|messages|dmesg))"
+_LOG = re.compile(_LOG_NAME + _COMPRESSED, re.DOTALL)
+_JOB_OUTPUT = re.compile(rf".*\.(out|err){_COMPRESSED}", re.DOTALL)
+_ROTATED = re.compile(rf"({_LOG_NAME})\.([0-9]{{1,4}})(?:\.(?:zst|gz|xz|bz2))?", re.DOTALL)
 FLIGHT_SUFFIX = r"\.(?P<number>[0-9]{8,18})\.[0-9]{8}T[0-9]{6}Z\.msgpack\.zst"
 _FLIGHT = re.compile(rf"(?P<recorder>(?:.*/)?flight\.[^/]*){FLIGHT_SUFFIX}", re.DOTALL)
 
@@ -54,7 +56,7 @@ def _in_folder(folder: str) -> list[str]:
         folders[:] = [name for name in folders if not name.startswith(".")]
         found += [os.path.join(parent, name) for name in names if not name.startswith(".")]
     # A job's own logs often lie beside its recordings.
-    for pattern in _RECORDING, _LOG:
+    for pattern in _RECORDING, _LOG, _JOB_OUTPUT:
         chosen = sorted(filter(os.path.isfile, filter(pattern.fullmatch, found)))
         if chosen:
             return chosen

@@ -4,7 +4,7 @@ from collections.abc import Generator, Iterable, Iterator
 from typing import TYPE_CHECKING, Any, Self, TypeVar, overload
 
 from tracer.recording.inputs import Inputs
-from tracer.recording.paths import StrPath, find_files
+from tracer.recording.paths import StrPath
 from tracer.recording.selection import Selection, Time
 from tracer.records import Generic, Record
 from tracer.records.batch import Batch
@@ -16,7 +16,6 @@ if TYPE_CHECKING:
     import pyarrow
     from numpy.typing import NDArray
 
-__all__ = ["Recording", "find_files", "read"]
 
 R = TypeVar("R", bound=Record)
 

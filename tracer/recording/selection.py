@@ -12,7 +12,7 @@ from collections.abc import Iterable
 
 import attrs
 
-from tracer.logs.incidents import IDS
+from tracer.logs.incident import IDS
 from tracer.recording.moments import Moment, as_moment, parse_moment
 from tracer.text import SECOND_NS, parse_duration
 

@@ -1,5 +1,6 @@
 """The typed records of a trace. Each is a frozen attrs class; see docs/records.md."""
 
+from tracer import lazy
 from tracer.records.base import Generic, Record
 from tracer.records.causes import Invalidation, StallCause
 from tracer.records.host import (
@@ -91,3 +92,5 @@ __all__ = [
     "Unmap",
     "VmFault",
 ]
+
+lazy.list_public_names(__name__)

@@ -77,6 +77,7 @@ _KIND_NAME = re.compile(r"[A-Za-z][A-Za-z0-9_.-]{0,63}")
 _FIELD_NAME = re.compile(r"[A-Za-z][A-Za-z0-9_]{0,63}")
 # The exports add columns with these names.
 _RESERVED = frozenset({"kind", "host", "time", "unix_ns", "trace_id", "simulated", "self"})
+_EXPORTED_TABLES = frozenset({"trace", "process_stall", "incident"})
 # Filters and views read these in every kind that has them.
 _INTEGERS = frozenset(
     {"time_ns", "duration_ns", "pid", "tid", "gpu_id", "src_gpu_id", "dst_gpu_id"}
@@ -158,7 +159,8 @@ def _fields_of_users(kind: type[Record]) -> dict[str, Field]:
         raise TypeError(
             f"{kind!r} is not one of the record types in tracer.records, or a subclass of Record"
         )
-    check_kind_name(kind.kind)
+    if not kind.__module__.startswith("tracer.records.derived"):
+        check_kind_name(kind.kind)
     hints = typing.get_type_hints(kind, include_extras=True)
     names = [field.name for field in attrs.fields(kind)]
     for name, hint in hints.items():
@@ -181,7 +183,7 @@ def check_kind_name(name: object) -> None:
     """Raise TypeError unless somebody's own kind of record may have this name."""
     if not isinstance(name, str) or not _KIND_NAME.fullmatch(name):
         raise TypeError(f"{name!r} cannot be a record's kind: use a short word like 'queue_depth'")
-    if name in BY_NAME or name == "trace":  # the Parquet export has a table of traces
+    if name in BY_NAME or name in _EXPORTED_TABLES:
         raise TypeError(f"the kind {name!r} is taken: give your class another, as `kind = 'mine'`")
 
 

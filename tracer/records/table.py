@@ -1,7 +1,8 @@
 """Records of one kind, as columns.
 
 A number, flag or enumeration is `bytes`: a packed array of its field's `dtype`, in which the
-field's `null` stands for None if the field is optional. Text is `Texts`. Anything else is a list.
+field's `null` stands for None if the field is optional. Text is `Texts`. Anything else is a list,
+except that dicts of integers may be `Counts` on their way to the analysis.
 """
 
 import math
@@ -14,6 +15,7 @@ from operator import attrgetter
 from typing import Any, NamedTuple
 
 from tracer.records.base import Record
+from tracer.records.counts import Counts
 from tracer.records.schema import Field, enum_name, enum_number, fields, holds
 
 # A slice of a text column shares the whole column's names only if they are this few and short.
@@ -62,8 +64,10 @@ def _pack_texts(field: Field, values: Sequence[str | None]) -> Texts:
     return Texts(array(field.code, map(codes.__getitem__, values)).tobytes(), names)
 
 
-def unpack(field: Field, column: Column) -> list[Any]:
+def unpack(field: Field, column: Column | Counts) -> list[Any]:
     """Return a column's Python values."""
+    if isinstance(column, Counts):
+        return column.dicts()
     if isinstance(column, list):
         return column
     null = field.null
@@ -93,9 +97,11 @@ def _nulls(field: Field, length: int) -> Column:
     return Texts(data, ()) if field.form == "text" else data
 
 
-def _join(field: Field, parts: list[Any]) -> Column:
+def _join(field: Field, parts: list[Any]) -> Any:
+    if all(isinstance(part, Counts) for part in parts):
+        return Counts.join(parts)
     if field.form == "object":
-        return list(chain.from_iterable(parts))
+        return list(chain.from_iterable(unpack(field, part) for part in parts))
     if field.form != "text":
         return b"".join(parts)
     if all(part.names == parts[0].names for part in parts):
@@ -103,7 +109,9 @@ def _join(field: Field, parts: list[Any]) -> Column:
     return pack(field, [name for part in parts for name in unpack(field, part)])
 
 
-def _slice(field: Field, column: Column, start: int, stop: int) -> Column:
+def _slice(field: Field, column: Column | Counts, start: int, stop: int) -> Any:
+    if isinstance(column, Counts):
+        return column.slice(start, stop)
     if isinstance(column, list):
         return column[start:stop]
     if isinstance(column, bytes):
@@ -120,7 +128,9 @@ def _where(field: Field, column: Column, mask: bytes) -> Column:
     return pack(field, list(compress(unpack(field, column), mask)))
 
 
-def _size(column: Column) -> int:
+def _size(column: Column | Counts) -> int:
+    if isinstance(column, Counts):
+        return column.size_bytes()
     if isinstance(column, Texts):
         return len(column.codes) + sum(map(len, column.names))
     if isinstance(column, bytes):

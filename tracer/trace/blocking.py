@@ -1,12 +1,18 @@
 """A file that is used from worker threads, any of which may hang and be left behind."""
 
+import math
 import threading
+import time
 from collections.abc import Callable
 from typing import Any, Generic, Protocol, Self, TypeVar
 
 import trio
 
 CLOSE_TIMEOUT = 1.0
+_PATIENT_CLOSE_TIMEOUT = 60.0
+# Real time, for which a test's virtual clock is kept from jumping over one call.
+_HOLD_CLOCK_SECONDS = 10.0
+_SPIN_SECONDS = 0.0002
 
 
 class _Closable(Protocol):
@@ -15,6 +21,26 @@ class _Closable(Protocol):
 
 C = TypeVar("C", bound=_Closable)
 T = TypeVar("T")
+
+
+async def _on_thread(function: Callable[[], T]) -> T:
+    """Run a function on a worker thread, which a cancellation leaves behind."""
+    if getattr(trio.lowlevel.current_clock(), "autojump_threshold", math.inf) == math.inf:
+        return await trio.to_thread.run_sync(function, abandon_on_cancel=True)
+    # This clock jumps to the next deadline whenever every task waits, as ours would for the thread.
+    done = trio.Event()
+    trio.lowlevel.spawn_system_task(_keep_busy, done)
+    try:
+        return await trio.to_thread.run_sync(function, abandon_on_cancel=True)
+    finally:
+        done.set()
+
+
+async def _keep_busy(done: trio.Event) -> None:
+    deadline = time.monotonic() + _HOLD_CLOCK_SECONDS
+    while not done.is_set() and time.monotonic() < deadline:
+        time.sleep(_SPIN_SECONDS)
+        await trio.lowlevel.checkpoint()
 
 
 class Blocking(Generic[C]):
@@ -32,8 +58,8 @@ class Blocking(Generic[C]):
     async def __aexit__(self, kind: type[BaseException] | None, *_: object) -> None:
         self._closed = True
         # With no call hanging, closing may take as long as a network file system needs.
-        with trio.move_on_after(CLOSE_TIMEOUT if kind else 60, shield=True):
-            await trio.to_thread.run_sync(self._close, abandon_on_cancel=True)
+        with trio.move_on_after(CLOSE_TIMEOUT if kind else _PATIENT_CLOSE_TIMEOUT, shield=True):
+            await _on_thread(self._close)
 
     async def call(self, function: Callable[[C], T]) -> T:
         """Call `function` with the file, which is opened first if need be."""
@@ -46,7 +72,7 @@ class Blocking(Generic[C]):
                     self._file = self._opener()
                 return function(self._file)
 
-        result: T = await trio.to_thread.run_sync(locked, abandon_on_cancel=True)
+        result: T = await _on_thread(locked)
         return result
 
     def _close(self) -> None:

@@ -4,8 +4,7 @@ Each reading is a row: its start, its end, and how much each of the `SIGNS` rose
 the rows give the rise over any interval with two binary searches.
 """
 
-import itertools
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterable
 from typing import NamedTuple
 
@@ -15,6 +14,7 @@ from numpy.typing import NDArray
 from tracer import records
 from tracer.analysis.totals.tables import HUGE, Ints, Mask
 from tracer.records import arrays
+from tracer.records.counts import Counts
 from tracer.records.table import Table
 
 Matrix = NDArray[np.int64]
@@ -57,27 +57,6 @@ def _column(name: str) -> int | None:
     return _COLUMNS.get(name, _COLUMNS.get(name.partition("_")[0] + "_"))
 
 
-class _Entries(NamedTuple):
-    """Every item of some dicts: which dict it is in, its key as a code into `names`, its value."""
-
-    rows: Ints
-    codes: Ints
-    names: list[str]
-    values: Ints
-
-
-def _flatten(dicts: list[dict[str, int]]) -> _Entries:
-    lengths = np.fromiter(map(len, dicts), np.int64, len(dicts))
-    codes: defaultdict[str, int] = defaultdict(itertools.count().__next__)
-    keys = np.fromiter(map(codes.__getitem__, itertools.chain.from_iterable(dicts)), np.int64)
-    values = list(itertools.chain.from_iterable(map(dict.values, dicts)))
-    try:
-        numbers = np.fromiter(values, np.int64, len(values))
-    except OverflowError:
-        numbers = np.array([min(value, MAX_RISE) for value in values], np.int64)
-    return _Entries(np.repeat(np.arange(len(dicts)), lengths), keys, list(codes), numbers)
-
-
 class _Sums(NamedTuple):
     """Readings in the order of their ends. Row n of `sums` adds up the first n."""
 
@@ -108,10 +87,13 @@ class Memory:
 
     def _add_piece(self, table: Table) -> None:
         rows = np.zeros((table.length, _WIDTH), np.int64)
-        found = _flatten(table.values("vmstat"))
-        for code, name in enumerate(found.names[: 2 * MAX_COUNTERS]):
-            entries = np.flatnonzero(found.codes == code)
-            self._add_counter(rows, name, found.rows[entries], found.values[entries])
+        column: object = table.column("vmstat")
+        counts = column if isinstance(column, Counts) else Counts.of(table.values("vmstat"))
+        places = np.repeat(np.arange(table.length), counts.lengths)
+        codes, rises = np.asarray(counts.codes), np.asarray(counts.values)
+        for code, name in enumerate(counts.names[: 2 * MAX_COUNTERS]):
+            items = np.flatnonzero(codes == code)
+            self._add_counter(rows, name, places[items], rises[items])
         self._add_counter(rows, _PRESSURE, np.arange(table.length), arrays.raw(table, _PRESSURE))
         rows[:, _END] = arrays.raw(table, "time_ns").clip(0, HUGE)
         rows[:, _START] = (rows[:, _END] - arrays.raw(table, "interval_ns").clip(0)).clip(0)

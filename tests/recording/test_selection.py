@@ -11,14 +11,16 @@ import hypothesis.strategies as st
 import numpy as np
 import pytest
 
+import tracer
 from support import exports as made
 from support.exports import GPU, MS, START, UNIX, S
 from support.recordings import write_batches
 from tracer import Batch, InputError, records
-from tracer.cli import inputs, messages
-from tracer.cli.plan import with_options
+from tracer.cli import declare, inputs, messages
 from tracer.kfd.pairing import Pairers
-from tracer.recording.selection import Moment, Selection, Selector, take
+from tracer.recording.narrowing import Selector
+from tracer.recording.selection import Moment, Selection
+from tracer.records.arrays import take
 
 
 @pytest.fixture(autouse=True)
@@ -28,10 +30,9 @@ def folder(tmp_path, monkeypatch):
     return tmp_path
 
 
-@click.command()
-@with_options(inputs)
-def read(**options):
-    with inputs.open_inputs(options) as opened:
+@declare.command("read")
+def read(files: inputs.FileArguments, window: inputs.WindowOptions, more: inputs.NarrowingOptions):
+    with inputs.open_files(files.files, window, more) as opened:
         return list(opened)
 
 
@@ -247,7 +248,9 @@ def test_a_selection_that_matches_nothing_says_so(capfd):
     ("options", "text"),
     [
         ("--since=", "not a time"),
-        ("--since yesterday", "not a time"),
+        ("--since someday", "not a time"),
+        ("--since 20261223", "ambiguous: write a date, like 2026-12-23"),
+        ("--around resett", "try reset"),
         ("--since 0001-01-01", "not a time"),
         ("--since 5s --until 5s", "must be later"),
         ("--since -5s --until -9s", "must be later"),
@@ -275,3 +278,137 @@ def test_take_agrees_with_the_plain_way(seed):
     masks = {k: bytes(rng.choices([0, 1], k=table.length)) for k, table in batch.tables.items()}
     arrays = {kind: np.frombuffer(mask, np.bool_) for kind, mask in masks.items()}
     assert list(take(batch, arrays)) == list(batch.where(lambda table: masks[table.kind]))
+
+
+def at(seconds):
+    return START + round(seconds * S)
+
+
+def kinds_kept(batches, *kinds):
+    return [record for batch in batches for record in batch.records(*kinds)]
+
+
+def bounds(batches):
+    """Each trace's host, start and end, in seconds."""
+    ended = [batch for batch in batches if batch.end]
+    return [
+        (b.header.host, (b.header.start_ns - START) / S, (b.end.time_ns - START) / S) for b in ended
+    ]
+
+
+def test_around_a_reset_reaches_from_before_its_start_to_after_its_end():
+    which = {"gpu_id": GPU, "sequence": 1}
+    reset = [records.ResetStart(time_ns=at(40), **which), records.ResetEnd(time_ns=at(65), **which)]
+    kept = select("--around reset --margin 5s", ticking(extra=reset))
+    assert bounds(kept) == [("a", 35, pytest.approx(70))]
+    assert kinds_kept(kept, records.ResetStart, records.ResetEnd) == reset
+
+
+def test_around_takes_an_incident_of_the_kernel_log_or_a_time():
+    text = "amdgpu 0000:03:00.0: amdgpu: ring gfx_0.0.0 timeout, signaled seq=5, emitted seq=7"
+    trace = ticking(extra=[records.KernelLog(time_ns=at(41), text=text)])
+    for what in "ring-timeout", "incident", "41s", "-59s", "2026-02-25T06:14:01Z", "06:14:01Z":
+        assert starts(select(f"--around {what} --margin 2s", trace)) == [("a", 40)], what
+
+
+def test_a_window_has_only_the_retries_inside_it():
+    retry = {"pid": 1, "gpu_id": GPU, "rescheduled": True}
+    evict, restore = made.stall(0, 100 * S)
+    found = [evict, *(records.QueueRestore(time_ns=at(n), **retry) for n in range(1, 100)), restore]
+    whole, unfinished = (made.trace(each, made.origin("a")) for each in (found, found[:-1]))
+    for trace in whole, unfinished:
+        for window, retries in ("--since 50 --until 52", 2), ("--until 3", 2), ("--since 90", 10):
+            (stall,) = kinds_kept(select(window, trace), records.Stall)
+            assert stall.retries == retries
+
+
+def test_a_stall_that_began_earlier_brings_its_cause():
+    def cause(seconds, name):
+        return records.StallCause(time_ns=at(seconds), pid=1, cause=name)
+
+    found = [cause(1, "fork"), *made.stall(S, 2 * S), cause(9.9, "madvise")]
+    found += [*made.stall(10 * S, 50 * S), cause(15, "compaction")]
+    kept = select("--since 20s --until 30s", made.trace(made.in_order(found), made.origin("a")))
+    assert kinds_kept(kept, records.StallCause) == [cause(20, "madvise")]
+
+
+def test_only_the_processes_alive_in_the_window_are_kept():
+    def life(pid, first, last):
+        return [
+            records.Process(time_ns=at(first), pid=pid, start_ns=at(first)),
+            records.Mapping(time_ns=at(first), pid=pid, address=0, size_bytes=1),
+            records.ProcessExit(time_ns=at(last), pid=pid),
+        ]
+
+    found = [r for n in range(2000) for r in life(100 + n, n / 20, n / 20 + 0.04)]
+    late = records.Process(time_ns=at(51.5), pid=2, start_ns=at(50.9))
+    trace = made.trace(made.in_order([*found, *life(1, 0, 99), late]), made.origin("a"))
+    kept = select("--since 50s --until 51s", trace)
+    alive = [1, *range(1100, 1120)]
+    assert [each.pid for each in kinds_kept(kept, records.Process)] == [*alive, 2]
+    assert [each.pid for each in kinds_kept(kept, records.Mapping)] == alive
+
+
+def test_a_job_keeps_only_its_hosts_and_its_lifetime():
+    def reset(seconds):
+        return records.ResetStart(time_ns=at(seconds), gpu_id=GPU, sequence=seconds)
+
+    job = records.Process(time_ns=at(21), pid=1, job="9001", start_ns=at(20))
+    extra = [job, records.ProcessExit(time_ns=at(45), pid=1), reset(5), reset(30), reset(80)]
+    traces = ticking("a", extra), ticking("b", [reset(31)])
+    kept = select("--job 9001", *traces)
+    assert bounds(kept) == [("a", 20, pytest.approx(45))]
+    assert kinds_kept(kept, records.ResetStart) == [reset(30)]
+    assert starts(select("--job 9001 --around reset --margin 1s", *traces)) == [("a", 30)]
+    assert starts(select("--job 9001 --since -6s", *traces)) == [("a", 40)]
+
+
+def test_a_vm_fault_belongs_to_its_threads_process():
+    faults = [records.VmFault(time_ns=at(tid), gpu_id=GPU, tid=tid, name="x") for tid in (1, 2, 3)]
+    trace = ticking(extra=[*faults, records.TaskName(time_ns=at(4), pid=1, tid=3, name="x")])
+    assert [each.tid for each in kinds_kept(select("--pid 1", trace), records.VmFault)] == [1, 3]
+    with pytest.raises(InputError, match="hold no VM fault"):
+        select("--pid 5 --around vm-fault", trace)
+
+
+def test_a_pid_may_be_the_one_inside_a_container(capfd):
+    inside = {500: 7, 501: 1, 502: 1, 503: 500}
+    found = [made.kernel(0, S, pid=pid) for pid in inside]
+    found += [records.Process(time_ns=at(1), pid=p, namespace_pid=n) for p, n in inside.items()]
+
+    def pids(options):
+        return [span[1] for span in spans(select(options, made.trace(found, made.origin("a"))))]
+
+    assert pids("--pid 7") == pids("--pid 500") == [500]
+    assert capfd.readouterr().err == ""
+    assert pids("--pid 1") == [501, 502]
+    assert "2 processes on a had pid 1 inside a container" in capfd.readouterr().err
+
+
+def test_hosts(capfd):
+    traces = ticking("node1.cluster"), ticking("node10"), ticking("node2")
+    assert {host for host, _ in starts(select("--host NODE1", *traces))} == {"node1.cluster"}
+    assert {host for host, _ in starts(select("--host node2,node3", *traces))} == {"node2"}
+    assert "nothing in the inputs is from host node3" in capfd.readouterr().err
+    with pytest.raises(InputError, match=r"host node3: they are from node1\.cluster, node10"):
+        select("--host node3", *traces)
+
+
+def test_a_time_of_day_is_settled_by_the_inputs():
+    assert [s for _, s in starts(select("--since 06:14Z --until 06:14:20.5Z", ticking()))] == [
+        *(40, 50, 60)
+    ]
+    assert len(starts(select("--since 04:30Z", ticking()))) == 10
+    night = made.trace([made.kernel(20 * 3600 * S, S)], made.origin("a"), at(22 * 3600))
+    assert len(starts(select("--since 23:00Z --until 03:00Z", night))) == 1
+    week = made.trace([], made.origin("a"), at(7 * 86400))
+    with pytest.raises(InputError, match="span it 7 times: add the date, as in 2026-03-0"):
+        select("--since 04:30Z", week)
+
+
+def test_the_library_narrows_as_the_commands_do():
+    options = select("--since 20s --until -25s --pid a:1", ticking())
+    with tracer.read("0.msgpack", since=20, until="-25s", pids=["a:1"]) as recording:
+        assert spans(recording.batches()) == spans(options) != []
+    with pytest.raises(ValueError, match="must be later"):
+        tracer.read("0.msgpack", since=5, until=4)

@@ -12,8 +12,8 @@ from support import cli, json_lines
 from support import exports as made
 from support.recordings import write_batches
 from tracer import records
-from tracer.cli.inputs import open_inputs
-from tracer.recording.merge import distinct
+from tracer.cli.inputs import open_files
+from tracer.recording.paths import distinct
 
 
 @pytest.fixture(autouse=True)
@@ -33,7 +33,7 @@ def test_a_file_counts_once_under_any_name(folder):
 def test_one_pid_in_two_logs_is_two_processes(folder):
     (folder / "a.log").write_text("9 1000 -42 d298 1\n")
     (folder / "b.log").write_text("a 1700 -42 d298 0\n")
-    with open_inputs({"files": ["a.log", "b.log"]}) as inputs:
+    with open_files(["a.log", "b.log"]) as inputs:
         for _ in range(2):
             stalls = [(b.header.host, s.outcome) for b in inputs for s in b.records(records.Stall)]
             assert stalls == [("a.log", "open")]
