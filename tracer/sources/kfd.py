@@ -13,9 +13,10 @@ from tracer.errors import UnavailableError, from_os_error
 from tracer.files import forks
 from tracer.host.lineage import ProcessTree
 from tracer.kfd import device, native, pump, topology
+from tracer.kfd.queues import Queue
 from tracer.kfd.scope import NO_CHILDREN, Scope
 from tracer.records import Record
-from tracer.sources.polling import Poller, Queue
+from tracer.sources.polling import Poller
 from tracer.text import plural
 from tracer.trace.command import Command
 from tracer.trace.feed import Feed

@@ -1,7 +1,7 @@
 """The tasks that read the driver's queues, and send what they held as batches.
 
 Each descriptor has a small queue in the driver, which drops what does not fit. So reading does as
-little as it can: it decodes into one `Decoder`, which gathers. There are three kinds of task.
+little as it can: a `QueueReader` decodes, and gathers the records. There are three kinds of task.
 
 - One reads the queues that can storm (faults, migrations, unmaps, evictions), all through one
   epoll descriptor. Under a steady flow it sleeps between reads, as `ReadPacer` allows. With
@@ -13,22 +13,18 @@ little as it can: it decodes into one `Decoder`, which gathers. There are three 
 """
 
 import contextlib
-import errno
 import os
-import select
 import time
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import trio
 
 from tracer.files import forks
 from tracer.kfd import device
-from tracer.kfd.decoder import Decoder
-from tracer.kfd.pacing import ReadPacer, Ticker
-from tracer.kfd.pump import END_OF_INPUT, Pump
+from tracer.kfd.pacing import Ticker
+from tracer.kfd.pump import Pump
+from tracer.kfd.queues import MAX_GATHERED_RECORDS, Queue, QueueReader
 from tracer.kfd.scope import Scope
-from tracer.kfd.stream import READ_SIZE, Capacity, Echoes, Stream
 from tracer.records import Lost
 from tracer.records.batch import Batch
 from tracer.trace.channels import DEFAULT_MAX_DELAY
@@ -42,54 +38,16 @@ REST_SECONDS = DEFAULT_MAX_DELAY - GATHER_SECONDS
 # After a batch of so many records, nobody is waiting for any one of them.
 STORM_RECORDS = 80
 STORM_REST_SECONDS = 0.05
-# A batch goes out at this size, however soon that is.
-MAX_GATHERED_RECORDS = 32768
 # Sending a large batch can take this long, so with a shorter pause we read between its steps.
 SEND_SECONDS = 0.005
 # While a burst lasts, the reader keeps the event loop for up to this long at a time.
 BURST_SECONDS = 0.0005
 
 
-class Queue(NamedTuple):
-    """One of the driver's descriptors, and the stream that interprets its reads."""
-
-    fd: int
-    stream: Stream
-
-
-class _QueueSet:
-    """Queues behind one epoll descriptor, so that one task can wait for them all."""
-
-    def __init__(self) -> None:
-        self.epoll = select.epoll()
-        self.queues: dict[int, Queue] = {}
-        forks.private(self.epoll.fileno())
-
-    def add(self, queue: Queue) -> None:
-        # A worker may hand over its descriptors while the trace stops. They get one last read.
-        if not self.epoll.closed:
-            self.epoll.register(queue.fd, select.EPOLLIN)
-        self.queues[queue.fd] = queue
-
-    def discard(self, queue: Queue) -> None:
-        if self.queues.pop(queue.fd, None) and not self.epoll.closed:
-            with contextlib.suppress(OSError):
-                self.epoll.unregister(queue.fd)
-
-    def ready(self) -> list[Queue]:
-        if self.epoll.closed:
-            return list(self.queues.values())
-        return [self.queues[fd] for fd, _ in self.epoll.poll(0, len(self.queues) or 1)]
-
-    def close(self) -> None:
-        forks.forget(self.epoll.fileno())
-        self.epoll.close()
-
-
 class Poller:
     """One trace's descriptors, all feeding one decoder. It is `feed.peers.driver`.
 
-    Leaving `stack` closes it. The caller enters the descriptors' own cleanup before `serve`.
+    Leaving `stack` closes it. The caller enters the descriptors' own cleanup before `start`.
     """
 
     def __init__(
@@ -110,14 +68,9 @@ class Poller:
         self._feed = feed
         self._scope = scope
         self._realtime = realtime
-        self._decoder = Decoder(os.sysconf("SC_PAGE_SIZE"))
-        self._capacity = Capacity(version)
-        self._echoes = Echoes()
-        self._pacer = ReadPacer(self._capacity)
-        self._busy = stack.enter_context(contextlib.closing(_QueueSet()))
-        self._rare = stack.enter_context(contextlib.closing(_QueueSet()))
+        self._reader = QueueReader(version, stack, self._report_failure)
+        self._decoder, self._pacer = self._reader.decoder, self._reader.pacer
         self._ticker = stack.enter_context(contextlib.closing(Ticker()))
-        self._pumps: dict[Pump, list[Queue]] = {}
         self._received = {kind.kind: 0 for lane in lanes for kind in lane.kinds}
         self._has_news = trio.Event()
         self._sent_at = self._rest_until = 0.0
@@ -127,8 +80,8 @@ class Poller:
         self._has_warned = False
 
     def queue(self, gpu_id: int, lane: device.Lane, fd: int) -> Queue:
-        """Wrap a descriptor, for `serve`."""
-        return Queue(fd, Stream(gpu_id, lane, self._decoder, self._capacity, self._echoes))
+        """Wrap a descriptor, for `start`."""
+        return self._reader.queue(gpu_id, lane, fd)
 
     def start(
         self, queues: Sequence[Queue], stack: contextlib.ExitStack, nursery: trio.Nursery
@@ -168,7 +121,7 @@ class Poller:
     def drain(self) -> None:
         """Read and send all that the driver holds now."""
         if not self._is_closed:
-            self._read_everything()
+            self._reader.read_everything()
             self._send(even_if_empty=True)
 
     def _serve(
@@ -179,20 +132,10 @@ class Poller:
         *,
         is_last_to_close: bool,
     ) -> str:
-        pumped = [queue for queue in queues if queue.stream.lane.busy and self._realtime]
-        pump = None
-        if pumped:
-            pump = Pump([queue.fd for queue in pumped], self._capacity.size_bytes)
-            self._pumps[pump] = pumped
-            nursery.start_soon(self._poll_pump, pump)
+        pump = self._reader.add(queues, realtime=self._realtime)
         stack.callback(self._finish, queues, pump, last=is_last_to_close)
-        for queue in queues:
-            if pump and queue.stream.lane.busy:
-                continue
-            try:
-                self._set_of(queue).add(queue)
-            except OSError as error:
-                self._fail(queue, error.errno or errno.EIO)
+        if pump:
+            nursery.start_soon(self._poll_pump, pump)
         return pump.priority if pump else "normal"
 
     def _learn_driver_pid(self, queues: Sequence[Queue], pid: int | None) -> None:
@@ -208,22 +151,19 @@ class Poller:
             if queue.stream.lane.busy:
                 queue.stream.on_first_pid = renumber
 
-    def _set_of(self, queue: Queue) -> _QueueSet:
-        return self._busy if queue.stream.lane.busy else self._rare
-
     async def _poll_busy(self) -> None:
-        pacer = self._pacer
+        reader, pacer = self._reader, self._pacer
         while True:
             self._ticker.set_period(pacer.pause)
             if pacer.pause:
                 await trio.lowlevel.wait_readable(self._ticker.fd)
                 self._ticker.clear()
-                self._read_ready(self._busy)
+                reader.read_ready(reader.busy)
             else:
-                await trio.lowlevel.wait_readable(self._busy.epoll)
+                await trio.lowlevel.wait_readable(reader.busy.epoll)
                 # A burst can fill a queue in less time than a turn of the event loop takes.
                 deadline = time.monotonic() + BURST_SECONDS
-                while self._read_ready(self._busy) and time.monotonic() < deadline:
+                while reader.read_ready(reader.busy) and time.monotonic() < deadline:
                     pass
             now = time.monotonic()
             pacer.end_round(now)
@@ -239,8 +179,8 @@ class Poller:
 
     async def _poll_rare(self) -> None:
         while True:
-            await trio.lowlevel.wait_readable(self._rare.epoll)
-            self._read_everything()
+            await trio.lowlevel.wait_readable(self._reader.rare.epoll)
+            self._reader.read_everything()
             self._rest_until = min(self._rest_until, self._sent_at + REST_SECONDS)
             self._has_news.set()
             self._resting.cancel()
@@ -249,7 +189,7 @@ class Poller:
         while True:
             await trio.lowlevel.wait_readable(pump.fileno())
             await trio.sleep(GATHER_SECONDS)
-            while self._take(pump):
+            while self._reader.read_pump(pump):
                 self._send()
                 # The pump's buffer is larger than a channel, so the sinks may have a turn first.
                 await trio.lowlevel.checkpoint()
@@ -280,62 +220,11 @@ class Poller:
         self._pacer.limit = max_delay / 2
         self._rest_until = self._sent_at + max_delay - GATHER_SECONDS
 
-    def _read_ready(self, queues: _QueueSet) -> bool:
-        """Read each queue that holds anything, once. Return whether there was one."""
-        ready = queues.ready()
-        for queue in ready:
-            self._read(queue)
-        return bool(ready)
-
-    def _read_everything(self) -> None:
-        for pump in self._pumps:
-            # More than one batch's worth is left to the pump's own task.
-            self._take(pump)
-        self._read_ready(self._busy)
-        self._read_ready(self._rare)
-
-    def _read(self, queue: Queue) -> None:
-        try:
-            data = os.read(queue.fd, READ_SIZE)
-        except BlockingIOError:
-            return
-        except OSError as error:
-            self._fail(queue, error.errno or errno.EIO)
-            return
-        if data:
-            self._pacer.count_read(queue.fd, len(data))
-            queue.stream.feed_read(data)
-        else:
-            self._fail(queue, END_OF_INPUT)
-
-    def _take(self, pump: Pump) -> bool:
-        """Decode what the pump holds, up to a full batch. Return whether the batch is full."""
-        queues = self._pumps[pump]
-        while pieces := pump.take():
-            for piece in pieces:
-                queue = queues[piece.source]
-                if piece.dropped:
-                    queue.stream.lost("pump", piece.dropped)
-                if piece.dropped_long_read:
-                    queue.stream.lost("driver")
-                if piece.is_one_read:
-                    queue.stream.feed_read(piece.data)
-                else:
-                    queue.stream.feed(piece.data)
-                if piece.error:
-                    self._fail(queue, piece.error)
-            if self._decoder.count() >= MAX_GATHERED_RECORDS:
-                return True
-        return False
-
-    def _fail(self, queue: Queue, number: int) -> None:
-        self._set_of(queue).discard(queue)
-        queue.stream.lost("read_error")
+    def _report_failure(self, gpu_id: int, cause: str) -> None:
         self._has_news.set()
-        cause = "the descriptor was closed" if number == END_OF_INPUT else os.strerror(number)
         self._feed.notice(
             "driver_failed",
-            f"cannot read GPU {queue.stream.gpu_id}'s events any more ({cause}), so they are "
+            f"cannot read GPU {gpu_id}'s events any more ({cause}), so they are "
             "missing from here on: see dmesg, then start tracing again",
         )
 
@@ -347,10 +236,7 @@ class Poller:
         return batch
 
     def _read_more(self) -> Batch:
-        for pump in self._pumps:
-            while self._take(pump):
-                pass
-        self._read_everything()
+        self._reader.read_everything(empty_pumps=True)
         return self._take_batch()
 
     def _send(
@@ -368,10 +254,10 @@ class Poller:
             finally:
                 self._is_sending = False
         if read_meanwhile:
-            self._read_ready(self._busy)
+            self._reader.read_ready(self._reader.busy)
         batch, pids = self._scope.choose(batch)
         if read_meanwhile:
-            self._read_ready(self._busy)
+            self._reader.read_ready(self._reader.busy)
         self._feed.send_nowait(batch)
         if pids and self._feed.peers.host:
             self._feed.peers.host.saw(pids)
@@ -391,17 +277,7 @@ class Poller:
 
     def _finish(self, queues: Sequence[Queue], pump: Pump | None, *, last: bool) -> None:
         """Read these queues for the last time, and send what they held."""
-        unread = [queue for queue in queues if queue.fd in self._set_of(queue).queues]
-        if pump:
-            with contextlib.closing(pump):
-                pump.stop()
-                while self._take(pump):
-                    self._send()
-            unread += self._pumps.pop(pump)
-        for queue in sorted(unread, key=lambda queue: not queue.stream.lane.busy):
-            self._read(queue)
-            self._set_of(queue).discard(queue)
-        for queue in queues:
-            queue.stream.finish()
+        for _ in self._reader.remove(queues, pump):
+            self._send()
         self._send(even_if_empty=last, last=last)
         self._is_closed |= last
