@@ -16,6 +16,7 @@ AREAS = (
     "host",
     "perf",
     "report",
+    "history",
     "logs",
     "runtime",
     "marks",
