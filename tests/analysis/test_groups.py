@@ -101,6 +101,11 @@ def test_by_day_splits_a_stall_at_midnight():
     assert report.groups[1].causes == {"reclaim": 30 * S}
 
 
+def test_a_day_names_only_the_hosts_that_lost_time_on_it():
+    batches = paired(stall(S, S), host="slow") + paired(process(), host="healthy")
+    assert [day.hosts for day in analyse(batches, by="day").groups] == [("slow",)]
+
+
 def test_by_day_counts_the_stalls_that_are_not_kept_one_by_one(monkeypatch):
     monkeypatch.setattr("tracer.analysis.totals.stalls.MAX_STALLS", 8)
     events = [event for hour in range(40) for event in stall(hour * HOUR, S)]

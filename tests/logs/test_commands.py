@@ -55,3 +55,7 @@ def test_a_log_exports_as_its_lines(tmp_path):
     records = json_lines(cli("export", k.save(tmp_path, JOURNAL), "--format", "jsonl").stdout)
     texts = [record["text"] for record in records if record["kind"] == "kernel_log"]
     assert texts == [text for _, text in k.crash() + k.ring_timeout(3600)]
+
+
+def test_a_report_to_share_asks_for_the_versions_that_the_log_lacks():
+    assert "add the output of `uname -r`" in cli("report", "-", "--share", input=JOURNAL).stdout

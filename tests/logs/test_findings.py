@@ -9,6 +9,7 @@ from support.recordings import write
 from support.report import MIB, MS, PID, S, fault, host, ids, kernel, process, stall
 from tracer import Gpu
 from tracer import records as r
+from tracer.views.report.background import incident_text
 
 VM_FAULT = r.VmFault(time_ns=5 * S, gpu_id=GPU_ID, tid=PID, name="python")
 
@@ -108,6 +109,16 @@ def test_slow_restores_are_said_without_the_drivers_events(report_on):
     (finding,) = report.findings
     assert "65,539 times since boot" in finding.title
     assert len(finding.kernel_log) == 2
+
+
+def test_slow_restores_join_the_finding_about_their_stalls(report_on):
+    line = "workqueue: svm_range_restore_work [amdgpu] hogged CPU for >10000us {} times, consider"
+    log = recorded([(2, line.format(35)), (4, line.format(67))])
+    report = report_on([*stall(S, 5 * S, retries=40), *log])
+    (finding,) = report.findings
+    assert finding.cost_ns == 5 * S and finding.kernel_log == (line.format(67),)
+    (incident,) = report.incidents
+    assert incident_text(incident, with_host=False).endswith("67 times since boot.")
 
 
 def test_a_fault_of_the_firmware_is_not_blamed_on_a_kernel(report_on):

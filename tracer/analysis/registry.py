@@ -46,9 +46,9 @@ FOLDS: tuple[type[Fold], ...] = (
 # `verdict.ranked` puts the findings in order, and keeps this one among equals.
 RULES: tuple[Rule, ...] = (
     job_death.find,
-    incident_rules.find,
     each_process(earlier_stall.diagnose),
     each_process(stall_rules.diagnose),
+    incident_rules.find,
     each_process(paging_rules.diagnose),
     slow_marks.find,
 )

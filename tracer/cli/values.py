@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from tracer.records import Record
 
 DEFAULT_PAGE_SIZE = 4096
+_LARGEST_PID = 2**31 - 1
 
 # People ask for a family of events by these names too.
 _KIND_FAMILIES = {
@@ -45,6 +46,17 @@ def _parse_page_size(text: str) -> int:
     return size
 
 
+def _parse_pid(text: str) -> int:
+    try:
+        pid = int(text)
+    except ValueError:
+        pid = 0
+    if not 1 <= pid <= _LARGEST_PID:
+        raise ValueError(f"{text!r} is not a process id: give one number, as ps or pgrep shows it")
+    return pid
+
+
+PID = Parsed("pid", _parse_pid)
 DURATION = Parsed("duration", parse_duration)  # nanoseconds
 SIZE = Parsed("size", parse_size)  # bytes
 # A path is not checked here, so that a bad one gets our message with its remedy and not click's.

@@ -133,7 +133,7 @@ def _scheduler_hang(situation: Situation) -> Advice:
         return Advice(
             "The scheduler is the firmware that starts and stops the GPU's queues. It should "
             "survive what came before, but that is likely what set it off.",
-            f"Mend the failure before it. {_scheduler_remedy(situation)}",
+            f"Deal with the earlier failure first. {_scheduler_remedy(situation)}",
         )
     return Advice(
         "The scheduler is the firmware that starts and stops the GPU's queues. An ordinary "
@@ -160,7 +160,7 @@ def _gpu_reset(situation: Situation) -> Advice:
     cause = incident.cause or ""
     meaning = "The contents of its memory were lost." if "vram_lost" in incident.facts else ""
     if origin is not None:
-        remedy = "The reset was the driver's way out: mend the failure before it."
+        remedy = "The reset was how the driver recovered, so fix the failure that came before it."
     elif "MES" in cause or "HWS" in cause:
         meaning += " The GPU's scheduler never answered the driver, which is not the job's fault."
         remedy = _scheduler_remedy(situation)
@@ -186,7 +186,7 @@ def _ring_timeout(situation: Situation) -> Advice:
         return Advice(
             "Work that has faulted, or whose scheduler hangs, never finishes. The process that is "
             "named may be a bystander.",
-            "Mend the first failure: raising amdgpu.lockup_timeout will not help.",
+            "Fix the first failure: raising amdgpu.lockup_timeout will not help.",
         )
     return Advice(
         "Work that went through the kernel (graphics, Vulkan or a copy) ran past the driver's time "

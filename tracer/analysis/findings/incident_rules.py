@@ -49,10 +49,18 @@ _CONSEQUENCES = {
 
 
 def find(facts: Facts) -> Iterator[Finding]:
-    """Yield the findings about incidents: first failures, what followed, then mere slowdowns."""
+    """Yield the findings about incidents: first failures, what followed, then mere slowdowns.
+
+    It runs after the rules about stalls, whose findings say more than the log's slow restores do.
+    """
+    quoted = {
+        line for found in facts.found_for.values() for each in found for line in each.kernel_log
+    }
     groups: dict[tuple[str | None, str, Advice], list[Case]] = {}
     for machine, story in facts.fold(HostIncidents).stories.items():
         for case in _cases(facts, machine, story):
+            if case.incident.id == "slow-restore" and quoted.intersection(case.incident.lines):
+                continue
             advice = advise(Situation(case.incident, case.origin, case.context, case.host.versions))
             groups.setdefault((case.host.host, case.incident.id, advice), []).append(case)
     for (_, _, advice), cases in sorted(groups.items(), key=lambda group: _rank(group[1][0])):

@@ -5,7 +5,7 @@ give a likely one, and what is left is unexplained. So a group's causes add up t
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import attrs
@@ -54,10 +54,13 @@ class _Row:
     is_counted: bool = True  # whether `stalls` has them all
     processes: int = 0
     machines: dict[Machine, None] = attrs.Factory(dict)
+    harmed: dict[Machine, None] = attrs.Factory(dict)  # those with a stall or an incident
 
     def add(self, case: ProcessFacts, share: _Share) -> None:
         self.processes += 1
         self.machines[case.life.machine] = None
+        if share.stalled_ns or share.stalls:
+            self.harmed[case.life.machine] = None
         if share.stalled_ns is not None:
             self.stalled_ns = (self.stalled_ns or 0) + share.stalled_ns
         if share.stalls is not None:
@@ -81,11 +84,15 @@ def group(by: str, report: Report, facts: Facts) -> tuple[Group, ...]:
             vm_faults=None if by == "cause" else _incidents(row, "vm_faults", facts),
             causes={cause: ns for cause, ns in row.causes.most_common() if ns},
             processes=row.processes,
-            hosts=tuple(sorted({m.header.host for m in row.machines if m.header.host})),
+            hosts=_host_names(row.harmed if by == "day" else row.machines),
         )
         for key, row in rows.items()
     ]
     return tuple(sorted(groups, key=_rank))
+
+
+def _host_names(machines: Iterable[Machine]) -> tuple[str, ...]:
+    return tuple(sorted({machine.header.host for machine in machines if machine.header.host}))
 
 
 def _rank(found: Group) -> tuple[int, int, int, str]:
@@ -196,7 +203,7 @@ def _by_day(rows: _Rows, report: Report, facts: Facts) -> None:
             rows[day_name(day)].add(case, _Share(stalled_ns, stalls, causes[day]))
     for machine, incident in _counted_incidents(report, facts):
         row = rows[day_name(day_of(incident.unix_ns))]
-        row.machines[machine] = None
+        row.machines[machine] = row.harmed[machine] = None
         row.incidents[_COUNTED[incident.id]] += incident.count
 
 

@@ -17,7 +17,7 @@ class TargetOptions:
     command: tuple[str, ...] = argument(nargs=-1, metavar="[-- COMMAND...]", type=click.UNPROCESSED)
     pid: int | None = option(
         "--pid",
-        type=click.IntRange(1, 2**31 - 1),
+        type=values.PID,
         metavar="PID",
         help="Trace a running process and those that it starts.",
     )

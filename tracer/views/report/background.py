@@ -124,8 +124,6 @@ def incident_text(incident: Incident, *, with_host: bool) -> str:
     text = phrases.incident(incident)
     if with_host and incident.host:
         text = f"On {incident.host}: {text}"
-    if incident.count > 1 and f"{incident.count:,}" not in text:
-        text += f", {incident.count:,} times"
     text = f"{wording.sentence(text)}."
     if incident.suspect:
         text += f" Suspect: {_SUSPECTS.get(incident.suspect, incident.suspect)}."

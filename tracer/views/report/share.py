@@ -23,6 +23,10 @@ MAX_NOTES = 10
 _MAX_TEXT = 2000  # characters
 # What Markdown could take for markup. An underscore inside a word is none.
 _MARKUP = re.compile(r"[\\`*\[\]<>|~&$]|(?<![^\W_])_|_(?![^\W_])")
+_NO_VERSIONS = (
+    "The input gives no versions, so add the output of `uname -r` and your version of ROCm. A "
+    "kernel log that starts at the boot has the kernel's, the driver's and the firmware's."
+)
 _CLOSING = (
     "Made by `kfd-tracer report --share`. HOST, USER, PATH and ARGUMENT stand for host names, "
     "user names, private folders and the command's arguments."
@@ -105,6 +109,8 @@ class _Document:
             if listed and len(hosts_by_list) > 1:
                 yield f"On {self._text(background.some(hosts))}:"
             yield listed
+        if not any(host.versions.kernel for host in self._report.hosts):
+            yield _NO_VERSIONS
 
     def _totals(self) -> Iterator[str]:
         subjects = Subjects(self._report, fold_healthy=True)
