@@ -3,8 +3,6 @@
 import datetime
 import re
 
-from tracer.redaction import without_secrets as without_secrets
-
 MICROSECOND_NS = 10**3
 MILLISECOND_NS = 10**6
 SECOND_NS = 10**9

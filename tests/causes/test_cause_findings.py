@@ -162,6 +162,13 @@ def test_a_host_that_reclaims_little_or_all_the_time_is_only_a_suspect(rise):
     assert "mlock" not in finding.advice
 
 
+def test_compaction_that_moved_nothing_is_still_a_suspect():
+    host = readings(20, lambda second: second == 2 and {"compact_stall": 9})
+    finding = only_finding(stall(S, 2 * S, retries=2) + host)
+    assert finding.id == "unexplained-stalls"
+    assert "compaction on the host" in finding.advice
+
+
 def test_the_way_to_a_proof_is_the_one_that_the_recording_gives():
     probes = {"method": None, "has_driver": True, "cause": "it is locked", "remedy": "unlock it"}
     finding = only_finding(stall(S, S), settings={"causes": probes})

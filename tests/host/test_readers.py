@@ -5,8 +5,7 @@ import shutil
 import pytest
 
 from support.host import write_counters
-from tracer.host import chips, processes
-from tracer.host import procfs as files
+from tracer.host import chips, processes, procfs
 from tracer.host.counters import PROBES, DriverCounters
 from tracer.host.kernel_log import LogDecoder
 from tracer.host.memory import Memory
@@ -118,8 +117,8 @@ def test_of_64_gpus_few_are_read_but_one_that_comes_into_use_is_found(tmp_path, 
         write_counters(tmp_path, 5, gpu_id, vram=4096 * (gpu_id == 1))
     counters = DriverCounters(str(tmp_path / "5"))
     assert len(counters.read(5)) == 64
-    reads, read_value = [], files.read_value
-    monkeypatch.setattr(files, "read_value", lambda path: reads.append(path) or read_value(path))
+    reads, read_value = [], procfs.read_value
+    monkeypatch.setattr(procfs, "read_value", lambda path: reads.append(path) or read_value(path))
     assert counters.read(5) == [] and len(reads) <= 10 + PROBES
     write_counters(tmp_path, 5, 40, vram=1)
     write_counters(tmp_path, 5, 50, faults=1)

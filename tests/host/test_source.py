@@ -17,8 +17,7 @@ from support import need_program, need_root, open_fds
 from support.host import Seen, puppet, watching, write_counters
 from tracer import records, sources
 from tracer.errors import UnavailableError
-from tracer.host import process_table, processes, watched
-from tracer.host import procfs as files
+from tracer.host import process_table, processes, procfs, watched
 
 
 def our_threads():
@@ -38,7 +37,7 @@ async def test_a_command_that_exits_at_once_is_described_without_its_secrets():
     assert seen.of(records.Process) and "s3cret" not in repr(seen.records)
     assert [exit_.exit_status for exit_ in seen.of(records.ProcessExit)] == [0]
     settings = seen.of(records.HostSettings)[0].settings
-    assert settings["vm.swappiness"] == files.read_text("/proc/sys/vm/swappiness")
+    assert settings["vm.swappiness"] == procfs.read_text("/proc/sys/vm/swappiness")
     assert seen.header.settings["context"]["vmstat"] is True
 
 

@@ -201,7 +201,8 @@ def test_other_unmaps_are_neither_evidence_nor_denied(others, report_on):
 def test_a_scheduler_that_never_answered_is_not_the_jobs_fault(lines, cause, remedy, report_on):
     records = process() + stall(8 * S, None, "svm", gpus=[GPU_ID]) + recorded(lines)
     records += [*reset(10_101 * MS, cause), r.ProcessExit(time_ns=11 * S, pid=PID)]
-    finding = report_on(records).findings[0]
+    finding, *others = report_on(records).findings
+    assert {other.id for other in others} <= {"gpu-reset"}
     assert (
         "2.1 s earlier the driver had asked it to stop the queues of python (4242)"
         in finding.evidence
@@ -210,6 +211,12 @@ def test_a_scheduler_that_never_answered_is_not_the_jobs_fault(lines, cause, rem
     assert "not the job's fault" in finding.evidence
     assert remedy in finding.advice
     assert "never finishes" not in text_of(finding)
+
+
+def test_a_stall_that_was_stuck_long_before_a_reset_keeps_its_finding(report_on):
+    records = process() + stall(S, None, "svm", gpus=[GPU_ID]) + reset(30 * S, "MES hang")
+    found = report_on([*records, r.ProcessExit(time_ns=31 * S, pid=PID)]).findings
+    assert "stuck-restore" in [finding.id for finding in found]
 
 
 def test_an_eviction_that_was_answered_is_not_called_unanswered(report_on):

@@ -139,6 +139,8 @@ def test_a_forgotten_decorator_is_named():
 def test_the_commands_show_it_without_its_class(tmp_path):
     path = recordings.write(tmp_path / "a.msgpack", WRITTEN)
     assert "depth=3" in cli("tail", "--from", path).stdout
+    lines = json_lines(cli("tail", "--from", path, "--json", "--kind", "queue_depth").stdout)
+    assert [line["kind"] for line in lines] == ["queue_depth", "queue_depth"]
     rows = json_lines(cli("export", path, "--format", "jsonl", "--kind", "queue_depth").stdout)
     assert [(row["kind"], row["depth"]) for row in rows] == [("queue_depth", n) for n in (3, None)]
 

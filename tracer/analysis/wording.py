@@ -3,13 +3,10 @@
 from collections.abc import Iterable, Mapping
 
 from tracer.analysis.report.results import Finding, HotRange, ProcessReport, Site
-from tracer.text import format_date, format_duration, format_share, format_size
+from tracer.text import format_duration, format_size
 
 RANGES_THINNED = "The coldest addresses were dropped, so the ranges' figures are lower bounds"
 SAID_EARLIER = "The tracer gave this warning while it was recording."
-
-share = format_share
-wall_time = format_date
 
 _MAX_PROCESS_NAME = 32
 _MAX_FUNCTION_NAME = 60

@@ -1,8 +1,7 @@
 """What `record`, `tail` or `top` is about to run, as its groups of options build it up."""
 
-from collections.abc import Callable, Sequence
-from types import ModuleType
-from typing import TYPE_CHECKING, Any, Literal, Protocol, TypeVar
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Literal, Protocol
 
 import attrs
 import click
@@ -95,18 +94,3 @@ def make_plan(
         )
         plan.sources.append(replay)
     return plan
-
-
-F = TypeVar("F", bound=Callable[..., Any])
-
-
-def with_options(*groups: ModuleType) -> Callable[[F], F]:
-    """Give a command the options of these groups."""
-
-    def decorate(function: F) -> F:
-        for group in reversed(groups):
-            for option in reversed(group.OPTIONS):
-                function = option(function)
-        return function
-
-    return decorate

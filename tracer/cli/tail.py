@@ -12,7 +12,7 @@ import click
 from tracer import files, sinks
 from tracer.cli import declare, tracing, values
 from tracer.cli.declare import option
-from tracer.cli.inputs import WindowOptions
+from tracer.cli.inputs import WindowOptions, parse_kinds_in
 from tracer.cli.options.fleet import FleetOptions
 from tracer.cli.options.output import OutputOptions
 from tracer.cli.options.perf import PerfOptions
@@ -117,7 +117,7 @@ def command(
         pids.append(target.pid)
         target = attrs.evolve(target, pid=None)
     gpu_ids = _numbers(lines.gpus, "--gpu", "a gpu_id: kfd-tracer list shows them")
-    kinds = values.parse_kinds(lines.kinds, "--kind")
+    kinds = parse_kinds_in(target.source, lines.kinds, "--kind")
 
     selection = _selection(window, target)
     plan = make_plan(target, perf, runtime, fleet, plugins, selection=selection, in_time_order=True)

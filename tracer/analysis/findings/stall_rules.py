@@ -19,6 +19,8 @@ from tracer.analysis.findings.facts import ProcessFacts
 from tracer.analysis.findings.stall_set import StallSet
 from tracer.analysis.report.results import Finding
 from tracer.analysis.totals import host_memory
+from tracer.analysis.totals.incident_context import ANSWER_NS
+from tracer.analysis.totals.incident_fold import HostIncidents
 from tracer.analysis.totals.stall_clues import StallClues
 from tracer.analysis.totals.stalls import IS_EXITED, IS_OPEN
 from tracer.analysis.totals.tables import Mask
@@ -37,9 +39,6 @@ TYPICAL_SHORT_NS = 50 * MILLISECOND_NS
 LOADING_UNMAPS = 10
 UNMAP_SLACK_NS = 20 * MILLISECOND_NS
 MAX_UNMAPS_NAMED = 64
-
-SECOND = SECOND_NS  # these two are for paging_rules
-Case = ProcessFacts
 
 _OWN_CALLS = "the job's own madvise, munmap, mprotect, free or fork"
 _TRIGGERS = {
@@ -85,6 +84,9 @@ def _stuck(stalls: StallSet, proofs: stall_proofs.Proofs) -> Iterator[Finding]:
     cause = proofs.cause_of(row)
     if cause and cause.cause == "exit":
         return
+    if not is_retried[row] and _ran_into_a_hang(stalls, row):
+        stalls.left &= ~chosen  # It is an after-effect, and the hang's own finding mentions it.
+        return
 
     length, triggers = format_duration(int(stalls.lengths[row])), stalls.triggers(chosen)
     title = f"was still stopped at the end, after {length}"
@@ -115,6 +117,18 @@ def _stuck(stalls: StallSet, proofs: stall_proofs.Proofs) -> Iterator[Finding]:
         chosen, "stuck-restore", title, evidence + proofs.details(chosen), advice
     )
     yield attrs.evolve(finding, proven=True)
+
+
+def _ran_into_a_hang(stalls: StallSet, row: int) -> bool:
+    """Return whether the GPU's scheduler hung, or the GPU was reset, soon after a stall began."""
+    case, start_ns = stalls.case, int(stalls.starts[row])
+    story = case.facts.fold(HostIncidents).stories[case.life.machine]
+    return any(
+        incident.id in ("scheduler-hang", "gpu-reset")
+        and incident.time_ns is not None
+        and incident.time_ns - ANSWER_NS <= start_ns <= (incident.end_ns or incident.time_ns)
+        for incident in story.chosen
+    )
 
 
 class _Patterns:
@@ -275,8 +289,10 @@ class _Patterns:
         _, rises = self._case.memory.during(stalls.starts[chosen], stalls.ends[chosen])
         moved = stall_host.pages_moved(rises)
         names = [name for name in stall_host.MECHANISMS if moved[name].any()]
-        migrated = rises[:, host_memory.NAMES.index("pgmigrate_success")]
-        if migrated.any() and "compaction" not in names:
+        rose = dict(zip(host_memory.NAMES, rises.any(axis=0), strict=True))
+        if rose["compact_stall"] and "compaction" not in names:
+            names.append("compaction")
+        if rose["pgmigrate_success"] and "compaction" not in names:
             names.append("move_pages")
         return [f"{cause_words.label(name)} on the host" for name in names]
 

@@ -80,7 +80,8 @@ class Group:
 
     `key` is None for what belongs to no job, or has no date. `causes` says what the time was lost
     to, the costliest first: a cause that the kernel named, the id of a finding that is only likely,
-    or "unexplained". `processes` counts its processes, and `hosts` names where they ran.
+    or "unexplained". `processes` counts its processes, and `hosts` names where they ran. For a day,
+    `hosts` has only those with a stall or an incident.
     """
 
     key: str | None

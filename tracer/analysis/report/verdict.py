@@ -11,15 +11,6 @@ from tracer.text import format_duration, plural
 # These stop a job, so they come before whatever only slows it. Each tier keeps its rules' order.
 _TIERS = (("job-killed",), FATAL, ("stuck-restore",))
 _TIER_OF = {id_: tier for tier, ids in enumerate(_TIERS) for id_ in ids}
-# The notes that say that some events could not be seen at all.
-BLIND = (
-    "no-driver",
-    "no-privilege",
-    "not-recorded",
-    "log-only",
-    "uncovered-workers",
-    "partial-coverage",
-)
 
 
 def stalled_ns(process: ProcessReport) -> int | None:

@@ -25,26 +25,24 @@ MAX_RISE = 2**48  # a counter that claims more in one reading is not believed
 # A counter may rise a moment before the eviction that it leads to.
 LEAD_NS = 20_000_000
 
-# The counters that are kept over time, and the least rise that could explain a stall.
+# The counters that are kept over time, because they could explain a stall.
 # The two that end in _ are sums over kswapd, direct reclaim, zones and so on.
-SIGNS = {
-    "compact_stall": 1,
-    "compact_isolated": 32,
-    "pgmigrate_success": 32,
-    "thp_collapse_alloc": 1,
-    "allocstall_": 1,
-    "pgsteal_": 32,
-    "pswpout": 16,
-    "pswpin": 16,
-    "zswpout": 16,
-    "numa_pte_updates": 1,
-    "numa_pages_migrated": HUGE,
-    "pressure_some_ns": HUGE,
-}
+SIGNS = (
+    "compact_stall",
+    "compact_isolated",
+    "pgmigrate_success",
+    "thp_collapse_alloc",
+    "allocstall_",
+    "pgsteal_",
+    "pswpout",
+    "pswpin",
+    "zswpout",
+    "numa_pte_updates",
+    "numa_pages_migrated",
+    "pressure_some_ns",
+)
 NAMES = tuple(name.rstrip("_") for name in SIGNS)
 _COLUMNS = {name: column for column, name in enumerate(SIGNS)}
-_LEAST = np.array(list(SIGNS.values()))
-_NUMA = _COLUMNS["numa_pte_updates"]
 _PRESSURE = "pressure_some_ns"
 _START, _END, _FIRST_RISE = 0, 1, 2  # the columns of a row
 _WIDTH = _FIRST_RISE + len(SIGNS)
@@ -152,14 +150,3 @@ class Memory:
         firsts = np.searchsorted(self._sums.ends, starts - LEAD_NS, "right")
         stops = np.maximum(np.searchsorted(self._sums.starts, ends, "right"), firsts)
         return firsts, stops, self._sums.sums
-
-
-def moved_pages(rises: Matrix) -> Mask:
-    """Say whether the host compacted, migrated, reclaimed or swapped enough to matter."""
-    return np.asarray((rises >= _LEAST)[:, :_NUMA].any(axis=1))
-
-
-def balanced_numa(rises: Matrix) -> Mask:
-    """Say whether NUMA balancing scanned any pages."""
-    balanced: Mask = rises[:, _NUMA] > 0
-    return balanced

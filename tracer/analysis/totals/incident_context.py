@@ -22,9 +22,9 @@ BEFORE_NS = 10 * SECOND_NS
 AFTER_NS = 5 * SECOND_NS
 MAX_WATCHED = 256  # incidents of one host; the first and the latest are kept
 MAX_RECENT_ROWS = 100_000  # of each kind
-
 # The scheduler gets 9 s to answer by default, and the kernel log is read with some delay.
-_EVICTION_NS = 15 * SECOND_NS
+ANSWER_NS = 15 * SECOND_NS
+
 _MAX_RECENT_TABLES = 1024
 _WITH_CONTEXT = ("vm-fault", "scheduler-hang", "gpu-reset", "throttled")
 _COUNTED = (records.PageFault, records.Migration, records.Unmap)
@@ -139,7 +139,7 @@ class Contexts:
         first_ns, last_ns = int(times.min()), int(times.max())
         for incident, context in self._watched.items():
             time_ns = incident.time_ns or 0
-            may_still_run = table.kind is records.Kernel or last_ns >= time_ns - _EVICTION_NS
+            may_still_run = table.kind is records.Kernel or last_ns >= time_ns - ANSWER_NS
             if first_ns <= time_ns + AFTER_NS and may_still_run:
                 _compare(table, incident, context)
 
@@ -175,7 +175,7 @@ def _compare(table: Table, incident: Incident, context: Context) -> None:
     lengths = ints(table, "duration_ns", -1)
     rows = np.flatnonzero(earlier & ((lengths < 0) | (starts + lengths >= time_ns)))
     if table.kind is records.Stall:
-        rows = rows[starts[rows] >= time_ns - _EVICTION_NS]
+        rows = rows[starts[rows] >= time_ns - ANSWER_NS]
     if len(rows):
         (oldest,) = take_rows(table, rows[starts[rows].argmin()][None]).records()
         _keep_older(oldest, context)

@@ -115,10 +115,6 @@ class State:
     def culprits(self) -> Culprits:
         return self.fold(Work).culprits
 
-    @property
-    def census(self) -> Processes:
-        return self.processes
-
     def add(self, batch: Batch) -> None:
         """Take a paired batch. Raises InputError if a table would pass its limit."""
         trace = self._trace_of(batch.header)
