@@ -17,7 +17,7 @@ from support.samples import every_kind
 from tracer import Batch, End, InputError, OutputError
 from tracer import records as r
 from tracer.files import Output
-from tracer.recording import frames
+from tracer.recording import frames, summary
 from tracer.recording.encoder import Encoder
 from tracer.records.kfd import SPANS
 from tracer.records.schema import KINDS
@@ -71,6 +71,18 @@ def test_a_recording_of_format_1_still_opens_whole(name):
     gpus = zip(header.pop("gpus"), wanted["header"].pop("gpus"), strict=True)
     assert all(gpu.items() >= old.items() for gpu, old in gpus)
     assert header.items() >= wanted["header"].items()
+
+
+def test_a_packed_recording_of_format_1_1_still_opens_whole():
+    path = DATA / "format-1.1.msgpack.zst"
+    wanted = json_lines((DATA / "format-1.1.jsonl").read_text())
+    kinds = {record["kind"] for record in wanted}
+    got = json_lines(cli("export", path, "--format", "jsonl", "--strict").stdout)
+    for record, old in zip((x for x in got if x["kind"] in kinds), wanted, strict=True):
+        assert record.items() >= old.items()
+    with open(path, "rb") as file:
+        (part,) = summary.read(file.fileno())
+    assert part.count == len(wanted)
 
 
 def test_a_stock_reader_walks_the_frames(tmp_path):
