@@ -51,7 +51,7 @@ def service():
     """What systemd would run, as an ordinary user with the unit's capabilities."""
     unit = json.loads(Path("unit.json").read_text())
     name, _, options = unit["Environment"].strip('"').partition("=")
-    words = unit["ExecStart"].replace(f"${name}", options).replace("/var/lib/", "/tmp/").split()
+    words = unit["ExecStart"].replace(f"${name}", options).replace("/var/lib/", "/dev/shm/").split()
     caps = unit["AmbientCapabilities"].lower().replace("cap_", "+").replace(" ", ",")
     launcher = [*NOBODY, f"--inh-caps={caps}", f"--ambient-caps={caps}", "--no-new-privs"]
     job = subprocess.Popen(["sleep", "600"], env={"SLURM_JOB_ID": "77"})
@@ -65,14 +65,14 @@ def service():
     recorder.terminate()
     stderr = recorder.communicate()[1]
     job.kill()
-    keep("/tmp/kfd-tracer", "service")
+    keep("/dev/shm/kfd-tracer", "service")
     return {"status": recorder.returncode, "stderr": stderr, "metrics": page}
 
 
 def full():
     """Somebody else fills the disk while a job runs, and later frees it."""
-    small_disk("/tmp/full", "256k")
-    folder, said = "/tmp/full/flight", Path("/tmp/said")
+    small_disk("/dev/shm/full", "256k")
+    folder, said = "/dev/shm/full/flight", Path("/dev/shm/said")
     with said.open("w") as stderr:
         command = [KFD_TRACER, "record", "--dir", folder, "--", "head", "-1"]
         recorder = subprocess.Popen(command, text=True, **PIPES | {"stderr": stderr})
@@ -81,13 +81,13 @@ def full():
     inject("pre_reset gpu=1")
     wait_until(lambda: size_of(folder) > size)
     with contextlib.suppress(OSError):
-        Path("/tmp/full/filler").write_bytes(bytes(1 << 20))
+        Path("/dev/shm/full/filler").write_bytes(bytes(1 << 20))
     resets = 1
     while "No space" not in said.read_text() or resets % 10:
         inject("pre_reset gpu=1")
         resets += 1
         time.sleep(0.1)
-    os.unlink("/tmp/full/filler")
+    os.unlink("/dev/shm/full/filler")
     inject("pre_reset gpu=1")
     assert recorder.communicate("alive\n")[0] == "alive\n"
     keep(folder, "full")
@@ -95,11 +95,11 @@ def full():
 
 
 def stays_full():
-    small_disk("/tmp/small", "16k")
+    small_disk("/dev/shm/small", "16k")
     lines = [f"7 {n} -7 @{hash((n, n)) % 2**40:x}(d298) R\n" for n in range(10_000)]
-    command = [KFD_TRACER, "record", "--from", "-", "--dir", "/tmp/small", "--max-size", "256K"]
+    command = [KFD_TRACER, "record", "--from", "-", "--dir", "/dev/shm/small", "--max-size", "256K"]
     done = subprocess.run(command, input="".join(lines), capture_output=True, text=True)
-    keep("/tmp/small", "stays_full")
+    keep("/dev/shm/small", "stays_full")
     return {"status": done.returncode, "stderr": done.stderr, "lines": len(lines)}
 
 

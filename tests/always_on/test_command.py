@@ -54,10 +54,10 @@ def test_record_names_its_file_by_host_rank_and_pid(tmp_path):
         ("-o a.%j", 2, "%j in a.%j stands for nothing"),
         ("--max-size 1G", 2, "goes with --dir"),
         ("--dir d --max-size 2", 2, "at least 64 KiB"),
-        ("--dir file", 1, "it is a file; give a folder"),
+        ("--dir file", 1, "it is a file: give a folder"),
         ("--dir /proc/nowhere", 1, "cannot record in /proc/nowhere"),
         ("--metrics 70000", 2, "not a port or a textfile"),
-        ("--metrics no/a.prom --dir d", 1, "cannot write metrics"),
+        ("--metrics no/a.prom --dir d", 1, "a.prom: No such file or directory"),
     ],
 )
 def test_a_mistake_gets_one_line_before_the_job_starts(tmp_path, arguments, status, words):

@@ -99,9 +99,8 @@ def test_an_untraced_worker_is_named_and_only_its_counters_speak_for_it():
     assert "python (pid 4242)" in report.notes[0].evidence
     assert guard(report, "stalled>10ms") == ("failed", 3)
     assert guard(report, "stalls>0") == guard(report, "longest-stall>10ms") == ("unseen", 4)
-    (settled,) = check(report, "stalled>100ms")
-    assert (settled.outcome, settled.uncovered, settled.caveat) == ("passed", True, True)
-    assert "driver's counters" in settled.message
+    # It might be stopped for good, which its counters would not show.
+    assert guard(report, "stalled>100ms") == ("unseen", 4)
 
 
 def test_an_untraced_worker_with_no_counters_settles_nothing():

@@ -144,7 +144,9 @@ def loss():
 
 def invalidations(*names):
     KPROBE_EVENTS.write_text("p:other/theirs do_madvise\n")
-    killed = start("killed", "record", "--invalidations", "--all", "--force", "-o", "/tmp/killed")
+    killed = start(
+        "killed", "record", "--invalidations", "--all", "--force", "-o", "/dev/shm/killed"
+    )
     wait_until(lambda: "svm_range" in KPROBE_EVENTS.read_text())
     os.kill(killed, signal.SIGKILL)
     wait(killed)
@@ -160,14 +162,16 @@ def service(*names):
     unit = (TESTS.parent / "examples/monitoring/kfd-tracer.service").read_text()
     line = next(line for line in unit.splitlines() if line.startswith("AmbientCapabilities="))
     capabilities = line.partition("=")[2].replace("CAP_", "").split()
-    arguments = "record", "--all", "--dir", "/tmp/flight"
+    arguments = "record", "--all", "--dir", "/dev/shm/flight"
     recorder = start("service", *arguments, before=lambda: become_nobody(*capabilities))
-    wait_until(lambda: any(path.stat().st_size for path in Path("/tmp/flight").glob("*.msgpack*")))
+    wait_until(
+        lambda: any(path.stat().st_size for path in Path("/dev/shm/flight").glob("*.msgpack*"))
+    )
     with open("flight.out", "w") as output:
         subprocess.run([SCENARIO, *names], stdout=output, check=True)
     os.kill(recorder, signal.SIGTERM)
     status = wait(recorder)
-    subprocess.run("cp -r /tmp/flight . && chmod -R a+rX flight", shell=True, check=True)
+    subprocess.run("cp -r /dev/shm/flight . && chmod -R a+rX flight", shell=True, check=True)
     return {"status": status, "stderr": Path("service.err").read_text()}
 
 
@@ -181,7 +185,7 @@ def cost(rounds, idle_seconds):
     seen = {}
     subprocess.run([SCENARIO, "madvise"], check=True)  # so that its files are cached
     for side, options in ("probes", []), ("none", ["--no-causes"]):
-        path = Path(f"/tmp/{side}.msgpack")
+        path = Path(f"/dev/shm/{side}.msgpack")
         recorder = start(side, "record", "--all", "-o", str(path), *options)
         wait_until(lambda path=path: path.exists() and path.stat().st_size)
         time.sleep(2)
@@ -219,7 +223,7 @@ def refusals():
         seen["kptr_restrict"] = examined()
     seen["user namespace"] = examined(lambda: LIBC.unshare(NEW_USERS))
     seen["pid namespace"] = examined(lambda: LIBC.unshare(NEW_PIDS))
-    arguments = "record", "--invalidations", "-o", "/tmp/refused", "--", "echo", "ran"
+    arguments = "record", "--invalidations", "-o", "/dev/shm/refused", "--", "echo", "ran"
     status = wait(start("refused", *arguments, before=become_nobody))
     said = [Path(f"refused.{suffix}").read_text() for suffix in ("out", "err")]
     return seen | {"invalidations": [status, *said]}

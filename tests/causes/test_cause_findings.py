@@ -139,6 +139,7 @@ def test_very_many_culprits_are_summed():
     totals = report.processes[0].causes
     assert (len(totals), sum(total.stalls for total in totals)) == (21, 50)
     assert "and 49 others closed an inherited GPU descriptor" in report.summary
+    assert (totals[0].stalls, totals[0].culprit_pid) == (30, None)
 
 
 def test_a_culprits_name_stays_text(tmp_path):

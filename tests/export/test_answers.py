@@ -43,6 +43,8 @@ def step(number, at, length, **changes):
 def story():
     """Job 9001's rank 5 is stopped twice. Its pid then passes to job 9002. The GPU hangs."""
     python = {"python_file": "/app/train.py", "python_function": "save", "python_line": 88}
+    python |= {"user_stack": (1,), "user_files": ("/bin/python3",), "user_offsets": (1,)}
+    python |= {"user_build_ids": ("",)}
     return made.in_order(
         [
             described(0, 1, name="train", job="9001", rank=5, container="c1"),

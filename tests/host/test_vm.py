@@ -82,7 +82,8 @@ def a_reused_pid_is_two_processes(folder):
     found = [
         (p["exited"], p["stalls"], p["faults"]) for p in report["processes"] if p["pid"] == 20000
     ]
-    assert sorted(found) == [(False, 1, 3), (True, 1, 0)]
+    # The first holder's eviction ended in its exit, and so is no stall.
+    assert sorted(found) == [(False, 1, 3), (True, 0, 0)]
 
 
 def no_child_of_a_job_that_forks_heavily_is_left_stuck(folder):

@@ -50,12 +50,13 @@ def check_every_event(folder, kernel, user):
     assert read(folder / "every_event.msgpack")[0].settings["kfd"]["children"]
 
 
-def check_overflow(folder):
+def check_overflow(folder, user):
     _, records = read(folder / "overflow.msgpack", r.FaultStart, r.Lost, r.Stall, r.ResetStart)
     faults = [record for record in records if isinstance(record, r.FaultStart)]
     (lost,) = [record for record in records if isinstance(record, r.Lost)]
     assert 20 < len(faults) < 50
-    assert (lost.where, lost.count, lost.gpu_id) == ("driver", None, 53912)
+    dropped = 1000 - len(faults) if user == "root" else None  # only the probes can count them
+    assert (lost.where, lost.count, lost.gpu_id) == ("driver", dropped, 53912)
     assert lost.kinds == ("fault_start", "fault_end")
     assert [x.outcome for x in records if isinstance(x, r.Stall)] == ["complete"]
     assert sum(isinstance(record, r.ResetStart) for record in records) == 1
@@ -92,6 +93,6 @@ def test_on_a_real_kernel(kernel, user, open_folder):
     errors = {path.name: path.read_text() for path in open_folder.glob("*.err")}
     assert set(done["statuses"].values()) == {0}, errors
     check_every_event(open_folder, kernel, user)
-    check_overflow(open_folder)
+    check_overflow(open_folder, user)
     check_pump(open_folder, user)
     check_attaching(open_folder, user, done["target"])

@@ -39,7 +39,7 @@ def print_story():
 
 
 def run_out_of_memory():
-    root = Path("/tmp/cgroups")
+    root = Path("/dev/shm/cgroups")
     root.mkdir()
     subprocess.run(["mount", "-t", "cgroup2", "none", root], check=True)
     (root / "cgroup.subtree_control").write_text("+memory")

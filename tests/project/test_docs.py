@@ -17,7 +17,9 @@ from tracer.records.schema import KINDS
 from tracer.testing import SimulatedGpu
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-BLOCK = re.compile(r"^(<!-- not run: .+ -->\n)?```(sh|python)\n(.*?)^```", re.MULTILINE | re.DOTALL)
+BLOCK = re.compile(
+    r"^(<!-- not run: [^\n]+ -->\n)?```(sh|python)\n(.*?)^```", re.MULTILINE | re.DOTALL
+)
 # Pieces of what a page's commands print, with "..." on a line between them.
 OUTPUT = re.compile(r"^<!-- in the output -->\n```text\n(.*?)^```", re.MULTILINE | re.DOTALL)
 ENV = os.environ | {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}

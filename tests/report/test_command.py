@@ -27,7 +27,6 @@ from support.report import (
     troubled,
 )
 from tracer import records as r
-from tracer.cli.summary import CONDITION_HOLDS
 
 # An eviction at 1 s, a restore put off at 2 s, and the real one at 9 s, on two GPUs.
 LOG = "".join(
@@ -90,7 +89,7 @@ def test_the_text_leads_with_the_answer_and_full_has_everything():
         cli("report", "t.msgpack").stdout.splitlines(),
         cli("report", "t.msgpack", "--full").stdout,
     )
-    assert lines[0] == "GPU 53912 was reset: job hang python. [gpu-reset]"
+    assert lines[0].startswith("On GPU 53912, python (4242) made a forbidden memory access; then")
     assert len(lines) <= 48
     assert "--full shows more" in " ".join(lines)
     for text in (
@@ -171,18 +170,19 @@ def test_fail_if():
     held = cli(
         "report", "stall.log", "--fail-if", "faults>0", "--fail-if", "stalled>100ms", status=3
     )
-    assert held.stderr == "kfd-tracer: --fail-if 'stalled>100ms' holds: stalled is 8 s\n"
+    said = "Failed 'stalled>100ms': stalled is 8 s, over the limit of 100 ms"
+    assert held.stderr == f"kfd-tracer: {said}\n"
     assert cli("report", "stall.log", "--fail-if", "stalled>8s").stderr == ""
     assert "try stalled" in cli("report", "stall.log", "--fail-if", "staled>1s", status=2).stderr
     save("blind.msgpack", [], settings={"kfd": None})
-    assert "was not checked" in cli("report", "blind.msgpack", "--fail-if", "stalled>1s").stderr
+    assert "Not checked" in cli("report", "blind.msgpack", "--fail-if", "stalled>1s").stderr
 
 
 def test_a_closed_pipe_does_not_hide_a_condition():
     reading, writing = os.pipe()
     os.close(reading)
     options = {"capture_output": False, "stdout": writing, "stderr": subprocess.PIPE}
-    cli("report", "stall.log", "--fail-if", "stalls>0", status=CONDITION_HOLDS, **options)
+    cli("report", "stall.log", "--fail-if", "stalls>0", status=3, **options)
     os.close(writing)
 
 

@@ -76,9 +76,10 @@ def test_stalls_past_the_limit_still_add_up(limit):
 
 def test_old_readings_of_the_host_are_joined_not_dropped(limit):
     limit("host_context.MAX_READINGS", 40)
-    report = report_on(stall(S, S) + host(20 * S, (S, {"compact_stall": 3})), piece=10)
+    rise = {"compact_stall": 3, "pgmigrate_success": 40_000}
+    report = report_on(stall(S, S) + host(20 * S, (S, rise)), piece=10)
     assert ids(report) == ["host-memory-stalls"]
-    assert report.processes[0].longest_stalls[0].host_activity == {"compact_stall": 3}
+    assert report.processes[0].longest_stalls[0].host_activity == rise
 
 
 def test_mappings_past_the_limit_are_noted(limit):

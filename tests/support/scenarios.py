@@ -123,7 +123,8 @@ def check_proven(guest, run, scenario):
         (total,) = totals
         assert total["culprit_pid"] == pid
     else:
-        total = next(t for t in totals if (t["culprit_name"] or "?").startswith(truth.culprit))
+        named = [total for total in totals if total["culprit_name"]]  # the rest are a sum
+        total = next(t for t in named if t["culprit_name"].startswith(truth.culprit))
         assert total["culprit_pid"] not in (None, pid)
         assert truth.culprit == "kworker" or "kworker" not in total["culprit_name"]
     if truth.code:

@@ -69,8 +69,8 @@ def tmux(open_folder):
 
 
 def follow(tmux):
-    """A log in which process 4242 has been stopped, and is still."""
-    (tmux.folder / "log").write_text("9 1000000000 -4242 d298 1\n")
+    """A log in which process 4242 is still stopped. The retry shows that it is not exiting."""
+    (tmux.folder / "log").write_text("9 1000000000 -4242 d298 1\na 1000000001 -4242 d298 R\n")
     tmux.start_top("--from log --follow")
     return tmux.wait_for(r"4242 .* 100% .*█ .* stopped now for \d")
 

@@ -3,6 +3,7 @@
 `sources.Runtime` records them. See docs/runtime.md.
 """
 
+from tracer import lazy
 from tracer.runtime.attach import list_code_objects
 from tracer.runtime.blocks import CounterBlock, list_counter_blocks
 from tracer.runtime.profile import Profile
@@ -17,3 +18,4 @@ __all__ = [
     "list_code_objects",
     "list_counter_blocks",
 ]
+lazy.list_public_names(__name__)

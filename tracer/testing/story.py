@@ -35,8 +35,6 @@ _NO_LOCATION = "ffffffff:ffffffff"
 # The memory that faults and migrates.
 _FIRST_PAGE, _PAGES = 0x7F3A1C200, 512
 _ROUND_TRIP_NS = 15 * MILLISECOND_NS
-# The driver reports a stall on one GPU after another.
-_BETWEEN_GPUS_NS = 30 * MICROSECOND_NS
 
 
 class Moment(NamedTuple):
@@ -81,10 +79,8 @@ class Story:
         if retries < 0:
             raise ValueError("a stall cannot have fewer than 0 retries")
         length_ns = _nanoseconds(seconds)
-        for index, gpu in enumerate(GPUS):
-            # Both GPUs resume at once, so that the stall has exactly the length that was asked for.
-            delay_ns = min(index * _BETWEEN_GPUS_NS, length_ns // (retries + 1))
-            self._line(delay_ns, _EVICT, f"{gpu.gpu_id:x} {_EVICTION_TRIGGERS[trigger]}")
+        for gpu in GPUS:
+            self._line(0, _EVICT, f"{gpu.gpu_id:x} {_EVICTION_TRIGGERS[trigger]}")
             for retry in range(1, retries + 1):
                 self._line(length_ns * retry // (retries + 1), _RESTORE, f"{gpu.gpu_id:x} R")
             self._line(length_ns, _RESTORE, f"{gpu.gpu_id:x} 0")

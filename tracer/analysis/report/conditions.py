@@ -135,17 +135,22 @@ def _hides(spot: BlindSpot, name: str) -> bool:
 
 
 def _counters_settle(report: Report, condition: Condition, spots: Sequence[BlindSpot]) -> bool:
-    """Return whether the driver's counters keep every untraced process within the limit."""
+    """Return whether the driver's counters keep every untraced process within the limit.
+
+    They stand in only for a trace that could have had nothing else. A launched job's workers can be
+    covered, and one of them that is stopped for good would never show in its counters.
+    """
     if condition.name not in _BOUNDED_BY_COUNTERS:
         return False
     for spot in spots:
-        if spot.id not in ("uncovered-workers", "no-privilege"):
+        if spot.id != "no-privilege":
             return False
-        untraced = [p for p in report.processes if p.host == spot.host and not p.covered]
-        if spot.pids:
-            untraced = [process for process in untraced if process.pid in spot.pids]
-        else:  # a wrapper that never opened the GPU has no counters
-            untraced = [process for process in untraced if process.driver]
+        # A wrapper that never opened the GPU has no counters.
+        untraced = [
+            process
+            for process in report.processes
+            if process.host == spot.host and not process.covered and process.driver
+        ]
         if not untraced or not all(_is_within(process, condition) for process in untraced):
             return False
     return True

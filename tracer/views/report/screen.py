@@ -77,7 +77,9 @@ def fitted(report: Report, *, width: int, height: int) -> list[Line]:
         lines = list(_lines(report, detail, width))
         if len(lines) <= height:
             return lines
-    return [*lines[: height - 1], Line("The rest is in --full.", "aside")]
+    warning = f"{LOWER_BOUNDS} " if report.lower_bounds else ""
+    last = wrapped(f"{warning}The rest is in --full.", width, "aside")
+    return [*lines[: max(height - len(last), 1)], *last]
 
 
 def short(report: Report, *, width: int) -> list[Line]:

@@ -180,6 +180,8 @@ def _culprit(cause: CauseTotal | LongStall, victim: ProcessReport) -> str:
         return "the kernel"
     if cause.culprit_pid == victim.pid:
         return "the process itself"
+    if cause.culprit_pid is None and cause.culprit_name is None:
+        return "other or unnamed tasks"  # those past the limit are summed, and have no name
     return cause_words.culprit(cause.culprit_name, cause.culprit_pid)
 
 
