@@ -211,6 +211,12 @@ def test_the_runtimes_stderr_is_found_inside_a_jobs_log(prefix, tmp_path):
     )
 
 
+def test_a_hang_that_every_rank_reports_is_one_reset_of_each_gpu(tmp_path):
+    line = "HW Exception by GPU node-{} (Agent handle: 0x55aa0000{}000) reason :GPU Hang\n"
+    text = "".join(line.format(node, rank) for rank, node in enumerate([2, 2, 3, 2]))
+    assert report_on_text(tmp_path, text).hosts[0].resets == 2
+
+
 @pytest.mark.parametrize(
     ("error", "id_"),
     [

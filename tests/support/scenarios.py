@@ -14,12 +14,16 @@ ITSELF = "itself"
 
 
 class Truth(NamedTuple):
-    """`culprit` begins the culprit's name. `code` is on the line that made the call."""
+    """`culprit` begins the culprit's name. `code` is on the line that made the call.
+
+    `also` is another cause that the scenario really has.
+    """
 
     cause: str
     culprit: str
     finding: str
     code: str | None = None
+    also: str | None = None
 
 
 def own(cause, code):
@@ -53,7 +57,7 @@ TRUTHS = {
     "direct-compaction": host("compaction", "workload"),
     "kcompactd": host("compaction", "kcompactd"),
     "cgroup-reclaim": host("reclaim", "workload"),
-    "cgroup-reclaim-file": host("reclaim", "workload"),
+    "cgroup-reclaim-file": host("reclaim", "workload")._replace(also="writeback"),
     "kswapd": host("reclaim", "kswapd"),
     "khugepaged": host("khugepaged", "khugepaged"),
     "ksm": host("ksm", "ksmd"),
@@ -118,7 +122,10 @@ def check_proven(guest, run, scenario):
     report, pid = guest.report(run, scenario)
     (process,) = report["processes"]
     totals = [total for total in process["causes"] if total["cause"] == truth.cause]
-    assert 2 * sum(total["stalls"] for total in totals) >= process["stalls"] > 0, process["causes"]
+    true_stalls = sum(
+        t["stalls"] for t in process["causes"] if t["cause"] in (truth.cause, truth.also)
+    )
+    assert 2 * true_stalls >= process["stalls"] > 0, process["causes"]
     if truth.culprit == ITSELF:
         (total,) = totals
         assert total["culprit_pid"] == pid

@@ -68,7 +68,9 @@ class IncidentList:
         found = []
         for reset in self.near(draft.id, draft.time_ns, LONGEST_RESET_NS):
             told = reset.witnesses.get(witness)
-            if told and (told.is_over or draft.sequence is None):
+            # The kernel says once that a reset begins, but the runtime says so in each process.
+            may_repeat = draft.sequence is not None or witness.channel == "runtime"
+            if told and (told.is_over or not may_repeat):
                 continue
             if (draft.time_ns is None or reset.time_ns is None) and not told:
                 continue

@@ -28,6 +28,8 @@ MAX_NOTES = 20
 MAX_FAILURES = 3  # files that took too long to read, after which no more are tried
 _MAX_ANCESTORS = 64
 _MAX_PATH = 4096
+# CPython itself, or a C module of its standard library such as _posixsubprocess.
+_INTERPRETER = re.compile(r"/(?:(?:lib)?python|lib-dynload/)[^/]*$")
 _KERNEL = 1 << 63
 
 # The libraries that make a call on a program's behalf. The place to show is their caller.
@@ -141,7 +143,7 @@ class Symbols:
         for depth, (ip, path, offset_bytes, build_id) in enumerate(frames):
             if not path.startswith("/") or is_plumbing(path):
                 continue
-            if cause.python_file and re.match("(lib)?python", os.path.basename(path)):
+            if cause.python_file and _INTERPRETER.search(path):
                 return ip, Location(
                     path=path,
                     function=cause.python_function,
