@@ -27,7 +27,7 @@ from tracer.text import SECOND_NS
 
 # All in seconds.
 SHORTEST_PAUSE = 0.0005
-CHEAP_PAUSE = 0.003  # waking up more often than this costs more than all else
+CHEAP_PAUSE = 0.005  # waking up more often than this costs more than all else
 LONGEST_PAUSE = 0.045
 RATE_WINDOW = 0.004
 STEADY_AFTER = 0.1  # of events with no gap as long as this

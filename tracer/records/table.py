@@ -129,12 +129,12 @@ def _where(field: Field, column: Column, mask: bytes) -> Column:
 
 
 def _size(column: Column | Counts) -> int:
+    if isinstance(column, bytes):
+        return len(column)
     if isinstance(column, Counts):
         return column.size_bytes()
     if isinstance(column, Texts):
         return len(column.codes) + sum(map(len, column.names))
-    if isinstance(column, bytes):
-        return len(column)
     return len(column) + _ITEM_BYTES * sum(map(len, filter(None, column)))
 
 
@@ -152,13 +152,14 @@ class Table:
     Columns that are not `given` are all None, and cost nothing until `columns` is read.
     """
 
-    __slots__ = ("_columns", "given", "kind", "length")
+    __slots__ = ("_columns", "_size_bytes", "given", "kind", "length")
 
     def __init__(self, kind: type[Record], length: int, columns: Mapping[str, Column]) -> None:
         self.kind = kind
         self.length = length
         self.given = {name: columns[name] for name in fields(kind) if name in columns}
         self._columns = self.given if len(self.given) == len(fields(kind)) else None
+        self._size_bytes: int | None = None
 
     @property
     def columns(self) -> dict[str, Column]:
@@ -228,6 +229,10 @@ class Table:
         return Table(self.kind, stop - start, columns)
 
     def size_bytes(self) -> int:
-        """Return about how much the columns hold."""
-        absent = (f.width for name, f in fields(self.kind).items() if name not in self.given)
-        return sum(map(_size, self.given.values())) + self.length * sum(absent)
+        """Return about how much the columns hold. It is kept, since a writer asks often."""
+        if self._size_bytes is None:
+            self._size_bytes = sum(map(_size, self.given.values()))
+            if self._columns is not self.given:
+                absent = (f for name, f in fields(self.kind).items() if name not in self.given)
+                self._size_bytes += self.length * sum(field.width for field in absent)
+        return self._size_bytes
