@@ -23,6 +23,7 @@ Body = dict[str, Any]
 MAX_MAPS = 2 * MAX_RECORDS  # in one frame, where each may take one byte
 _SMALL_BYTES = 64 << 10  # a larger body gains nothing from being joined
 _RUN_BYTES = 1 << 20
+_STEP_BYTES = 48 << 10
 _TEXT_TYPE = "<u4"
 _CODE = DTYPES["u4"]  # of a text
 _NO_TABLE = MAX_TABLES - 1
@@ -61,10 +62,48 @@ def _map_counter() -> Any:
     return count
 
 
-def runs(packed_bodies: Iterable[bytes | None]) -> Iterator[list[Body] | None]:
-    """Decode bodies, and group those that `join` may take. None stands for damage, in and out."""
-    run: list[Body] = []
-    run_bytes = 0
+class Run:
+    """Neighbouring bodies of one trace, which `joined` makes into one.
+
+    A decoded body takes ten times the room of a packed one. So each few are joined as they come,
+    while the processor's cache still holds them, which halves the cost of it all.
+    """
+
+    def __init__(self) -> None:
+        self.packed: list[bytes] = []
+        self.size_bytes = 0
+        self._steps: list[Body] = []
+        self._latest: list[Body] = []
+        self._step_ends_at = _STEP_BYTES
+
+    def add(self, packed: bytes, body: Body) -> None:
+        """Take the next body, both as it was packed and decoded."""
+        self.packed.append(packed)
+        self._latest.append(body)
+        self.size_bytes += len(packed)
+        if self.size_bytes >= self._step_ends_at:
+            try:
+                self._steps.append(join(self._latest))
+            except Malformed:  # `joined` will find that out again
+                self._steps += self._latest
+            self._latest = []
+            self._step_ends_at = self.size_bytes + _STEP_BYTES
+
+    def joined(self) -> Body:
+        """Raises Malformed if the bodies do not fit together. Then take them `one_by_one`."""
+        return join([*self._steps, *self._latest])
+
+    def one_by_one(self) -> Iterator["Run"]:
+        """Yield a run for each body."""
+        for packed in self.packed:
+            single = Run()
+            single.add(packed, decode(packed))
+            yield single
+
+
+def runs(packed_bodies: Iterable[bytes | None]) -> Iterator[Run | None]:
+    """Decode bodies, and group those that may be joined. None stands for damage, in and out."""
+    run = Run()
     wanted = None  # the trace and position of a body that would carry on the run
     for packed in packed_bodies:
         try:
@@ -73,18 +112,19 @@ def runs(packed_bodies: Iterable[bytes | None]) -> Iterator[list[Body] | None]:
             body = None
         count = None if packed is None or body is None else _count_if_joinable(body, len(packed))
         carries_on = body and count is not None and (body.get("trace"), body["position"]) == wanted
-        if run and (not carries_on or run_bytes >= _RUN_BYTES):
+        if run.packed and (not carries_on or run.size_bytes >= _RUN_BYTES):
             yield run
-            run, run_bytes = [], 0
+            run = Run()
         if packed is None or body is None:
             yield None
-        elif count is None:
-            yield [body]
+            continue
+        run.add(packed, body)
+        if count is None:
+            yield run
+            run = Run()
         else:
-            run.append(body)
-            run_bytes += len(packed)
             wanted = body.get("trace"), body["position"] + count
-    if run:
+    if run.packed:
         yield run
 
 
@@ -98,7 +138,7 @@ def _count_if_joinable(body: Body, size_bytes: int) -> int | None:
 
 
 def join(run: Sequence[Body]) -> Body:
-    """Make one body of a run. Raises Malformed if they do not fit: then take them one by one."""
+    """Make one body of several. Raises Malformed if they do not fit together."""
     if len(run) == 1:
         return run[0]
     try:

@@ -155,7 +155,7 @@ def _gathered(parts: Iterator[bytes | None]) -> Iterator[bytes | None]:
         if part is not None:
             held.append(part)
             held_bytes += len(part)
-        if held and (part is None or held_bytes >= _OUTPUT_STEP // 4):
+        if held and (part is None or held_bytes >= _OUTPUT_STEP):
             yield b"".join(held)
             held, held_bytes = [], 0
         if part is None:

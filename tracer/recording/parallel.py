@@ -10,6 +10,7 @@ Forking is for a command's own process only: a library's caller may have threads
 """
 
 import contextlib
+import fcntl
 import math
 import multiprocessing
 import signal
@@ -27,6 +28,7 @@ from tracer.records.schema import KINDS
 from tracer.records.table import Table
 
 _MAX_SHARED_NAMES = 256
+_PIPE_BYTES = 1 << 20  # about a batch, so that a worker can go on to its next
 
 Read = Callable[[list[str], Tally], Iterable[Batch]]
 _Stream = Iterator[Batch | None]  # with None after each lane
@@ -139,6 +141,8 @@ def read_lanes(
             try:
                 ours, theirs = context.Pipe(duplex=False)
                 pipes.append(ours)
+                with contextlib.suppress(OSError):  # a user may have only so many large pipes
+                    fcntl.fcntl(ours, fcntl.F_SETPIPE_SZ, _PIPE_BYTES)
                 arguments = theirs, pipes, share, read, learnt
                 process = context.Process(target=_work, args=arguments, daemon=True)
                 with theirs:

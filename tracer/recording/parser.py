@@ -150,16 +150,16 @@ class Parser:
             else:
                 yield from self._take_run(run)
 
-    def _take_run(self, run: list[bodies.Body]) -> Iterator[Batch]:
+    def _take_run(self, run: bodies.Run) -> Iterator[Batch]:
         try:
-            body = bodies.join(run)
+            body = run.joined()
             batches = self._traces.take(body, self._name)
         except Malformed:
-            if len(run) == 1:
+            if len(run.packed) == 1:
                 self._damage()
             else:
-                for body in run:
-                    yield from self._take_run([body])
+                for single in run.one_by_one():
+                    yield from self._take_run(single)
             return
         if not self._frames and body.get("after_summary"):
             self._damaged_places = 0  # any damage so far cost only the index
