@@ -2,6 +2,7 @@
 
 import pytest
 
+from support.recordings import GPU0
 from support.report import (
     BASE,
     MIB,
@@ -14,12 +15,14 @@ from support.report import (
     ids,
     kernel,
     move,
+    paired,
     ping_pong,
     report_on,
     stall,
 )
 from tracer import InputError
 from tracer import records as r
+from tracer.analysis import analyse
 
 
 @pytest.fixture
@@ -110,3 +113,11 @@ def test_culprits_are_found_beyond_the_window(limit):
     ]
     (site,) = report_on(events, piece=50).ranges[0].pulled_back_by
     assert (site.ip, site.count) == (1, 900)
+
+
+def test_hosts_share_the_memory_for_what_came_before_an_incident(limit):
+    limit("incident_context.ALL_RECENT_ROWS", 40)
+    events = [event for n in range(50) for event in fault(S + n * MS, BASE)]
+    reset = r.ResetStart(time_ns=2 * S, gpu_id=GPU0, sequence=1)
+    batches = paired(events, host="node1") + paired([*events, reset], host="node2")
+    assert "before: at least 10 page faults" in analyse(batches).findings[0].evidence

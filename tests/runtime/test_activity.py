@@ -1,6 +1,7 @@
 """Calls, copies and kernels on the real runtimes, against the rig's log of what its GPU did."""
 
 import json
+import subprocess
 from collections import Counter
 from itertools import pairwise
 
@@ -121,6 +122,14 @@ def test_hip_from_c(tmp_path):
     expected = {"hipMalloc": 2, "hipMemcpy": 6, "hipLaunchKernel": 20, "hipDeviceSynchronize": 2}
     assert made.items() >= expected.items()
     assert rig.notices() == []
+
+
+@pytest.mark.parametrize("version", HIP_VERSIONS)
+def test_the_jobs_stderr_is_as_without_us(tmp_path, version):
+    """Debian's builds count the signals that are left at the end, which must not include ours."""
+    rig = Rig(tmp_path, version)
+    plain = subprocess.run(["hsa_sample"], env=rig.env, capture_output=True, text=True, check=True)
+    assert rig.record(["hsa_sample"]).stderr == plain.stderr
 
 
 @pytest.mark.parametrize("version", HIP_VERSIONS[1:])

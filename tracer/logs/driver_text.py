@@ -73,19 +73,23 @@ class DriverText:
         latest = self._decoder.latest_ns()
         return None if latest < 0 else latest
 
-    def feed(self, block: bytes) -> None:
-        """Take the next lines."""
+    def feed(self, block: bytes) -> bytes:
+        """Take the next lines, and return those that may be of interest to another reader."""
         self.barren_bytes += len(block)
+        others = []
+        others_start = 0
         offset = skip_blank_lines(block, 0)
         while offset < len(block):
             if not self.recognised and not self._lines_before_skimming:
                 offset = self._skim(block, offset)
             elif self.has_timed_line and not self._waiting:
-                offset = self._read_timed_lines(block, offset)
+                others.append(block[others_start:offset])
+                offset = others_start = self._read_timed_lines(block, offset)
             offset = skip_blank_lines(block, offset)
             if offset < len(block):
                 line, offset = line_at(block, offset)
                 self._read_line(line)
+        return b"".join([*others, block[others_start:]])
 
     def _read_timed_lines(self, block: bytes, start: int) -> int:
         end: int = self._decoder.feed(block, start)

@@ -123,7 +123,7 @@ class TextInput:
         self._size += len(block)
         # Skimming for the driver's event lines is the dearest search, so it is given up.
         if self._driver.recognised or self._driver.barren_bytes <= MAX_BARREN_BYTES:
-            self._driver.feed(block)
+            block = self._driver.feed(block)
         if block:
             self._kernel.feed(block)
             self._profile.feed(block)

@@ -21,7 +21,8 @@ from tracer.text import SECOND_NS
 BEFORE_NS = 10 * SECOND_NS
 AFTER_NS = 5 * SECOND_NS
 MAX_WATCHED = 256  # incidents of one host; the first and the latest are kept
-MAX_RECENT_ROWS = 100_000  # of each kind
+MAX_RECENT_ROWS = 100_000  # of each kind on one host
+ALL_RECENT_ROWS = 200_000  # of each kind, which all hosts share equally
 # The scheduler gets 9 s to answer by default, and the kernel log is read with some delay.
 ANSWER_NS = 15 * SECOND_NS
 
@@ -70,18 +71,28 @@ class _Recent:
         self.tables: deque[Table] = deque()
         self._rows = 0
         self._joined: Table | None = None
-        self._last_dropped: Table | None = None
+        self._dropped_until_ns: int | None = None
 
     def add(self, table: Table) -> None:
         self.tables.append(table)
         self._joined = None
         self._rows += table.length
-        while (
-            self._rows - self.tables[0].length >= MAX_RECENT_ROWS
-            or len(self.tables) > _MAX_RECENT_TABLES
+
+    def trim(self, max_rows: int) -> None:
+        """Drop the oldest, keeping at least `max_rows` and at most twice as many."""
+        dropped = None
+        while self.tables and (
+            self._rows - self.tables[0].length >= max_rows or len(self.tables) > _MAX_RECENT_TABLES
         ):
-            self._last_dropped = self.tables.popleft()
-            self._rows -= self._last_dropped.length
+            dropped = self.tables.popleft()
+            self._rows -= dropped.length
+        if self._rows > 2 * max_rows:
+            oldest, excess = self.tables[0], self._rows - max_rows
+            dropped, self.tables[0] = oldest.slice(0, excess), oldest.slice(excess, oldest.length)
+            self._rows = max_rows
+        if dropped is not None:
+            self._joined = None
+            self._dropped_until_ns = int(raw(dropped, "time_ns").max())
 
     def joined(self) -> Table:
         if self._joined is None:
@@ -89,8 +100,7 @@ class _Recent:
         return self._joined
 
     def reaches_back_to(self, time_ns: int) -> bool:
-        dropped = self._last_dropped
-        return dropped is None or int(raw(dropped, "time_ns").max()) < time_ns
+        return self._dropped_until_ns is None or self._dropped_until_ns < time_ns
 
 
 class Contexts:
@@ -99,6 +109,13 @@ class Contexts:
     def __init__(self) -> None:
         self._recent = {kind: _Recent() for kind in _KINDS}
         self._watched: dict[Incident, Context] = {}
+        self._max_rows = MAX_RECENT_ROWS
+
+    def share_with(self, hosts: int) -> None:
+        """From now on keep only this host's share of the latest records, among so many hosts."""
+        self._max_rows = max(min(MAX_RECENT_ROWS, ALL_RECENT_ROWS // hosts), 1)
+        for recent in self._recent.values():
+            recent.trim(self._max_rows)
 
     def of(self, incident: Incident) -> Context:
         """Return what is known to have come before an incident."""
@@ -114,6 +131,7 @@ class Contexts:
             if table is None:
                 continue
             recent.add(table)
+            recent.trim(self._max_rows)
             if self._watched:
                 self._compare_with_all(table)
 

@@ -99,12 +99,23 @@ class HostIncidents(Fold):
     def __init__(self, state: "State") -> None:
         super().__init__(state)
         self.stories: dict[Machine, HostStory] = {}
+        self._shares = 1
 
     def add_batch(self, batch: Batch, trace: HeldTrace) -> None:
         story = self.stories.get(trace.machine)
         if story is None:
             story = self.stories[trace.machine] = HostStory()
+            self._share_memory(story)
         story.contexts.add(batch, story.incidents.add(batch))
+
+    def _share_memory(self, newcomer: HostStory) -> None:
+        """The hosts' shares halve whenever their number doubles, so that this is seldom done."""
+        if len(self.stories) > self._shares:
+            self._shares = 2 * len(self.stories)
+            for story in self.stories.values():
+                story.contexts.share_with(self._shares)
+        else:
+            newcomer.contexts.share_with(self._shares)
 
     def prepare(self, facts: "Facts") -> None:
         for machine, host in self.state.hosts.items():

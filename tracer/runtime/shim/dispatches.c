@@ -267,13 +267,21 @@ void dispatches_abandon(struct queue *queue, bool destroyed) {
     pthread_mutex_unlock(&gpu->lock);
 }
 
-void dispatches_stop(void) {
+void dispatches_free_spares(void) {
     for (struct gpu *gpu = gpus; gpu < gpus + gpu_count; gpu++) {
-        let_go(gpu, gpu->latest);
-        for (struct dispatch *d; (d = gpu->spare); free(d)) {
-            gpu->spare = d->next;
+        pthread_mutex_lock(&gpu->lock);
+        struct dispatch *spares = gpu->spare;
+        gpu->spare = NULL;
+        pthread_mutex_unlock(&gpu->lock);
+        for (struct dispatch *d; (d = spares); free(d)) {
+            spares = d->next;
             if (d->timer) hsa.signal_destroy(d->timer);
             if (d->stopped) hsa.signal_destroy(d->stopped);
         }
     }
+}
+
+void dispatches_stop(void) {
+    for (struct gpu *gpu = gpus; gpu < gpus + gpu_count; gpu++) let_go(gpu, gpu->latest);
+    dispatches_free_spares();
 }

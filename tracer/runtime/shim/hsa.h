@@ -126,6 +126,7 @@ struct pointer_info {
  * variants for the memory orders. One that this runtime lacks is NULL. */
 struct hsa {
     int (*init)(void);
+    int (*shut_down)(void);
     int (*system_info)(int attribute, void *out);
     int (*iterate_agents)(visitor visit, void *data);
     int (*agent_info)(handle agent, int attribute, void *out);

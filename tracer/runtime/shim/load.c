@@ -151,6 +151,16 @@ static int init(void) {
     return status;
 }
 
+/* By the time that ROCm 7 unloads us it refuses to destroy a signal, and a build with assertions
+ * then reports ours as the job's leak. */
+static int shut_down(void) {
+    if (LOAD(&state.hooked)) {
+        dispatches_collect();
+        dispatches_free_spares();
+    }
+    return hsa.shut_down();
+}
+
 static void stay_loaded(void) {
     Dl_info self;
     if (dladdr(&collector, &self)) dlopen(self.dli_fname, RTLD_LAZY | RTLD_NOLOAD | RTLD_NODELETE);
@@ -178,6 +188,7 @@ EXPORT bool OnLoad(struct table *root, uint64_t version, uint64_t failures, cons
     stacks_start();
     allocations_start();
     HOOK(init, init);
+    HOOK(shut_down, shut_down);
     STORE(&state.hooked, true);
     callbacks_attach(true);
     start_collector();

@@ -174,6 +174,7 @@ bool dispatches_have_room(struct queue *queue); /* for certain, for one more ker
 void dispatches_wait_for_room(struct queue *queue);
 bool dispatches_collect(void);
 void dispatches_abandon(struct queue *queue, bool destroyed);
+void dispatches_free_spares(void);
 void dispatches_stop(void);
 
 /* ---- signals.c and copies.c: the job's own signals ---- */

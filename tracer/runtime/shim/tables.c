@@ -21,6 +21,7 @@ static const struct {
     uint16_t member, table, slot, variants;
 } places[] = {
     {AT(init), CORE, 0, 1},
+    {AT(shut_down), CORE, 1, 1},
     {AT(system_info), CORE, 2, 1},
     {AT(iterate_agents), CORE, 5, 1},
     {AT(agent_info), CORE, 6, 1},
