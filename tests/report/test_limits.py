@@ -119,5 +119,5 @@ def test_hosts_share_the_memory_for_what_came_before_an_incident(limit):
     limit("incident_context.ALL_RECENT_ROWS", 40)
     events = [event for n in range(50) for event in fault(S + n * MS, BASE)]
     reset = r.ResetStart(time_ns=2 * S, gpu_id=GPU0, sequence=1)
-    batches = paired(events, host="node1") + paired([*events, reset], host="node2")
+    batches = paired(events, host="node1") + paired([*events, reset], piece=100, host="node2")
     assert "before: at least 10 page faults" in analyse(batches).findings[0].evidence

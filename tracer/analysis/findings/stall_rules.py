@@ -289,7 +289,7 @@ class _Patterns:
         _, rises = self._case.memory.during(stalls.starts[chosen], stalls.ends[chosen])
         moved = stall_host.pages_moved(rises)
         names = [name for name in stall_host.MECHANISMS if moved[name].any()]
-        rose = dict(zip(host_memory.NAMES, rises.any(axis=0), strict=True))
+        rose = dict(zip(host_memory.NAMES, rises.sum(axis=0).tolist(), strict=True))
         if rose["compact_stall"] and "compaction" not in names:
             names.append("compaction")
         if rose["pgmigrate_success"] and "compaction" not in names:
