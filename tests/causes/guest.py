@@ -16,6 +16,7 @@ import sys
 import time
 import traceback
 from pathlib import Path
+from unittest import mock
 
 import attrs
 
@@ -23,7 +24,7 @@ import tracer.cli
 import tracer.cli.record
 import tracer.sources.causes_reader
 from tracer.doctor import causes as doctor
-from tracer.perf.probes import driver_loss
+from tracer.perf.probes import attach, driver_loss
 from tracer.perf.probes.probe_set import ProbeSet
 
 TESTS = Path(__file__).resolve().parent.parent
@@ -140,6 +141,14 @@ def loss():
     bursts = "burst 5000\nburst 300 unmap gpu=1\nburst 200 rescheduled\nburst 3 thermal"
     script = f"echo '{bursts}' >/dev/kfd-inject"
     return record("loss", "--user", "nobody", "--", "sh", "-c", script)
+
+
+def many_cpus(*names):
+    """Record as on a machine with so many CPUs that they share one definition of each probe."""
+    script = f"cat {KPROBE_EVENTS} >during; {SCENARIO} $@; echo burst 5000 >/dev/kfd-inject"
+    with mock.patch.object(attach, "MAX_UNSHARED_CPUS", 1):
+        seen = record("many_cpus", "--", "sh", "-c", script, "sh", *names)
+    return seen | {"during": Path("during").read_text(), "after": KPROBE_EVENTS.read_text()}
 
 
 def invalidations(*names):

@@ -25,6 +25,7 @@ def guest(tmp_path_factory):
         tmp_path_factory.mktemp("causes"),
         part("scenarios", [*SAMPLE, "idle+abrupt"]),
         "loss",
+        part("many_cpus", ["madvise"]),
         part("invalidations", ["punch-hole"]),
         "attached",
         "refusals",
@@ -83,6 +84,16 @@ def test_what_the_driver_dropped_is_counted_exactly(guest):
     assert events["queue_restore"] + lost["queue_restore"] == 400
     assert (events["throttle"], lost["reset_end"]) == (3, 0)
     assert f"{lost.total():,}" in cli("report", "--full", path).stdout
+
+
+def test_many_cpus_share_their_probes_and_leave_none_behind(guest):
+    seen = guest.seen("many_cpus")
+    assert "kfd_smi_event_queue_eviction" in seen["during"]
+    assert (seen["status"], seen["after"]) == (0, "")
+    scenarios.check_proven(guest, "many_cpus", "madvise")
+    with tracer.read(guest.path("many_cpus")) as recording:
+        faults = sum(1 for _ in recording.records(records.FaultStart))
+        assert faults + sum(lost.count for lost in recording.records(records.Lost)) == 5000
 
 
 def test_invalidations_name_the_mapping_and_an_unknown_stack_is_shown(guest):
