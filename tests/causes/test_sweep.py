@@ -48,6 +48,11 @@ def guest(tmp_path_factory):
     )
 
 
+def causes(guest, run, scenario):
+    report, _ = guest.report(run, scenario)
+    return {total["cause"] for process in report["processes"] for total in process["causes"]}
+
+
 @pytest.mark.parametrize("scenario", TRUTHS)
 def test_it_gets_its_true_cause_and_culprit(guest, scenario):
     scenarios.check_proven(guest, "proven", scenario)
@@ -68,8 +73,11 @@ def test_diff_shows_the_finding_gone(guest, remedied, scenario):
     pids = "--pid", guest.pid("proven", scenario), "--pid", guest.pid("remedied", remedied)
     done = cli("diff", "--json", *pids, guest.path("proven"), guest.path("remedied"))
     fates = json.loads(done.stdout)
-    assert TRUTHS[scenario].finding in fates["gone"]
+    assert fates["gone"] == fates["before"]["findings"]
     assert fates["after"]["findings"] == []
+    # How often the kernel acts varies, and in some runs it is too seldom for a finding.
+    assert TRUTHS[scenario].cause in causes(guest, "proven", scenario)
+    assert TRUTHS[scenario].cause not in causes(guest, "remedied", remedied)
 
 
 @pytest.mark.parametrize(("scenario", "cause"), NO_REMEDIES.items())

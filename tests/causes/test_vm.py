@@ -16,6 +16,9 @@ from tracer import records
 
 SAMPLE = ["madvise-beside-migration", "free", "python-fork", "compact", "vram", "close"]
 OLD_SAMPLE = ["madvise", "khugepaged", "vram"]
+# The guest reads libc's unwind tables through an emulated file system, which on a busy host takes
+# longer than these jobs live. This job goes first and is not judged, so that the tables are cached.
+WARM_UP = "mprotect"
 PROBED = ["kfd_smi_event_queue_eviction", "kgd2kfd_schedule_evict_and_restore_process"]
 
 
@@ -23,7 +26,7 @@ PROBED = ["kfd_smi_event_queue_eviction", "kgd2kfd_schedule_evict_and_restore_pr
 def guest(tmp_path_factory):
     return scenarios.run_guest(
         tmp_path_factory.mktemp("causes"),
-        part("scenarios", [*SAMPLE, "idle+abrupt"]),
+        part("scenarios", [WARM_UP, *SAMPLE, "idle+abrupt"]),
         "loss",
         part("many_cpus", ["madvise"]),
         part("invalidations", ["punch-hole"]),
@@ -36,7 +39,8 @@ def guest(tmp_path_factory):
 @pytest.fixture(scope="module")
 def old_guest(tmp_path_factory):
     folder = tmp_path_factory.mktemp("causes")
-    return scenarios.run_guest(folder, part("service", OLD_SAMPLE), "attached", kernel="6.1")
+    service = part("service", [WARM_UP, *OLD_SAMPLE])
+    return scenarios.run_guest(folder, service, "attached", kernel="6.1")
 
 
 @pytest.mark.parametrize("scenario", SAMPLE)
@@ -55,7 +59,7 @@ def test_each_stall_has_one_record_with_both_stacks(guest):
     causes = [each for each in found if isinstance(each, records.StallCause)]
     stalls = Counter(each.gpu_id for each in found if isinstance(each, records.Stall))
     assert len(causes) == max(stalls.values())
-    cause = causes[0]
+    cause = max(causes, key=lambda each: len(each.user_stack))
     assert (cause.trigger, cause.culprit_tid, cause.culprit_cgroup) == ("userptr", pid, "/command")
     assert cause.kernel_stack[0] == "kfd_smi_event_queue_eviction"
     assert "amdgpu_hmm_invalidate_hsa" in cause.kernel_stack

@@ -163,19 +163,22 @@ class Reader:
         if not waiting:
             return
         completed: list[StallCause] = []
-        if not self._inspecting.locked():  # or else an abandoned thread is still stuck
-            with trio.move_on_after(INSPECTION_SECONDS):
-                await trio.to_thread.run_sync(
-                    self._complete, waiting, completed, abandon_on_cancel=True
-                )
+        with trio.move_on_after(INSPECTION_SECONDS):
+            await trio.to_thread.run_sync(
+                self._complete, waiting, completed, abandon_on_cancel=True
+            )
         done = list(completed)
         self._feed.send_nowait([*done, *(each.record for each in waiting[len(done) :])])
 
     def _complete(self, waiting: list[Identified], completed: list[StallCause]) -> None:
-        """Run on the thread."""
-        with self._inspecting:
+        """Run on the thread. An abandoned one may still be at work, or be stuck for good."""
+        if not self._inspecting.acquire(timeout=INSPECTION_SECONDS):
+            return
+        try:
             for identified in waiting:
                 completed.append(self._inspector.complete(identified))
             if time.monotonic() >= self._refresh_at:
                 self._refresh_at = time.monotonic() + SYMBOLS_SECONDS
                 self._probes.symbols.refresh()
+        finally:
+            self._inspecting.release()
