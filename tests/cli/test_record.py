@@ -3,6 +3,7 @@
 import contextlib
 import os
 import pty
+import re
 import signal
 import stat
 import subprocess
@@ -13,6 +14,7 @@ import pytest
 import tracer
 from support import KFD_TRACER, cli, in_vm
 from support.logs import CAPTURES
+from support.runtime import unprivileged
 from support.standin import wait_until
 from tracer import records as r
 from tracer.kfd import native
@@ -49,8 +51,15 @@ LOOK_AROUND = (
 )
 
 
+# What the docs say that an unprivileged trace adds, in order to cover the command's workers.
+FOR_WORKERS = re.compile(
+    rb"(?:KFD_TRACER_SHIM_\w+|HSA_TOOLS_LIB|HSA_TOOLS_ROCPROFILER_V1_TOOLS)=.*?\0"
+)
+
+
+@pytest.mark.parametrize("covers_workers", [False, True])
 @pytest.mark.parametrize("ignored", [[], [signal.SIGHUP, signal.SIGINT, signal.SIGCHLD]])
-def test_the_command_sees_what_it_would_without_us(driver, ignored):
+def test_the_command_sees_what_it_would_without_us(driver, ignored, covers_workers):
     def prepare():
         os.dup2(2, 7)
         signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGUSR2] * bool(ignored))
@@ -62,8 +71,14 @@ def test_the_command_sees_what_it_would_without_us(driver, ignored):
     options |= {"input": b"in", "capture_output": True}
     job = ["bash", "-c", LOOK_AROUND, "bash", "--help", "", "\udcff"]
     alone = subprocess.run(job, **options)
-    traced = subprocess.run([KFD_TRACER, "record", "--", *job], **options)
-    assert (traced.returncode, traced.stdout) == (0, alone.stdout)
+    record = (
+        [*unprivileged(), KFD_TRACER, "record"]
+        if covers_workers
+        else [KFD_TRACER, "record", "--no-children"]
+    )
+    traced = subprocess.run([*record, "--", *job], **options)
+    seen = FOR_WORKERS.sub(b"", traced.stdout) if covers_workers else traced.stdout
+    assert (traced.returncode, seen) == (0, alone.stdout)
     assert alone.stdout.endswith(b"in--help||\xff|")
 
 

@@ -7,6 +7,7 @@ import random
 import re
 
 import duckdb
+import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
@@ -123,8 +124,12 @@ def test_every_field_of_every_kind_comes_back(sql, tmp_path):
     parquet.write(made.trace(found, header), "history", KINDS)
     for kind in KINDS:
         (file,) = tmp_path.glob(f"history/host=node1/kind={kind.kind}/*")
-        rows = pq.ParquetFile(file).read().to_pylist(maps_as_pydicts="strict")
-        for row, record in zip(rows, [r for r in found if type(r) is kind], strict=True):
+        table = pq.ParquetFile(file).read()
+        maps = [field.name for field in table.schema if pa.types.is_map(field.type)]
+        for row, record in zip(
+            table.to_pylist(), [r for r in found if type(r) is kind], strict=True
+        ):
+            row |= {name: dict(row[name]) for name in maps if row[name] is not None}
             assert (row.pop("trace_id"), row.pop("simulated")) == (header.trace_id, True)
             assert row.pop("unix_ns") == header.unix_ns(record.time_ns)
             time = row.pop("time")
