@@ -57,6 +57,9 @@ def diagnose(case: ProcessFacts) -> Iterator[Finding]:
     yield from _stuck(stalls, proofs)
     proven = list(proofs.findings())
     yield from proven
+    could_be_loading = len(stalls.starts) >= LOADING_STALLS
+    if not (stalls.matters(stalls.left) or could_be_loading or case.refaults):
+        return  # No pattern can match, and weighing them is slow where there are many processes.
     patterns = _Patterns(stalls)
     if not any(finding.id == "vram-oversubscribed" for finding in proven):
         yield from patterns.vram()
