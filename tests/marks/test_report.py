@@ -114,3 +114,12 @@ def test_among_too_many_marks_the_slow_one_is_kept(monkeypatch):
     report = report_on(events, end=60 * S)
     assert "step 70 in pid 4242 took 1.6 s against a usual 100 ms" in report.summary
     assert "marks-thinned" in [note.id for note in report.notes]
+
+
+def test_a_step_waits_for_the_worker_of_its_job_that_was_stopped():
+    server = process(job="1") + steps()
+    stopped = stall(1750 * MS, 1500 * MS, pid=6)
+    found = finding(report_on(server + process("worker", pid=6, job="1") + stopped), "slow-step")
+    assert found.title.endswith("worker (pid 6) of the same job was stopped for 1.5 s of that time")
+    found = finding(report_on(server + process("worker", pid=6, job="2") + stopped), "slow-step")
+    assert found.title.endswith("but it was not stalled")

@@ -218,7 +218,7 @@ def test_a_job_has_its_pids_from_their_first_event_until_they_change_hands():
     assert kept("--job 41") == [0, 10, 20]
     assert kept("--job 42") == [30, 40, 50, 99]
     assert kept("--job 41 --job 42 --pid 1 --since 20s") == [20, 30, 40, 50]
-    with pytest.raises(InputError, match=r"belongs to job 7: they have 42, 41$"):
+    with pytest.raises(InputError, match=r"belongs to job 7: choose .* such as 42, 41$"):
         kept("--job 7")
     with pytest.raises(InputError, match="none names a job; try --pid"):
         select("--job 7", ticking())

@@ -151,7 +151,7 @@ def test_narrowing_and_merging():
     assert stalled("--pid", "4243") == {("node1", 4243): 0.4}
     assert stalled("--job", "77") == {("node2", PID): 2}
     assert stalled("--around", "reset") == {("node1", 4243): 0.4}
-    assert cli("report", "b.msgpack", "--pid", "5").stdout.startswith("Nothing that was selected")
+    assert cli("report", "b.msgpack", "--pid", "5").stdout.startswith("Nothing that was traced")
 
 
 def test_a_cut_off_recording_is_reported_as_such(tmp_path):

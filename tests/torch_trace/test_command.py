@@ -10,7 +10,7 @@ from support import exports as made
 from support.exports import MS, START, UNIX, S, trace_processor
 from support.recordings import write_batches
 from support.torch_trace import PID, document, step
-from tracer import records
+from tracer import Batch, End, records
 
 MI250 = "pytorch-mi250-kineto.json.gz"
 BASE_NS = UNIX - 85 * 86400 * S
@@ -78,3 +78,20 @@ def test_the_real_trace_beside_a_constructed_stall(tmp_path):
     mark = process["marks"][0]
     assert (mark["name"], mark["values"]) == ("ProfilerStep", {"number": 1})
     assert (mark["time_ns"], mark["stalled_ns"]) == (START + S, 6 * MS)
+
+
+def test_a_step_after_the_recording_ended_gets_no_all_clear(tmp_path):
+    _, torch = job(tmp_path)
+    process = records.Process(time_ns=START, pid=70, namespace_pid=PID, name="train")
+    origin = made.origin(boot_id="b")
+    batches = [
+        Batch([process], header=origin),
+        Batch(header=origin, end=End(time_ns=START + 1600 * MS)),
+    ]
+    recording = write_batches(tmp_path / "short.msgpack", batches)
+    done = cli("report", recording, torch, "--json", "--fail-if", "stalled>100ms")
+    report = json.loads(done.stdout)
+    assert report["hosts"][0]["duration_ns"] == 1600 * MS
+    assert report["summary"].endswith("but whether it was stopped is not known.")
+    assert [spot["id"] for spot in report["blind_spots"]] == ["outside-recording"]
+    assert "Not checked" in done.stderr

@@ -77,3 +77,17 @@ def test_the_summary_after_a_recording_says_that_a_worker_was_not_traced(events)
     report = report_on(events + UNTRACED_WORKER, **LAUNCHED)
     assert "not traced" in text(screen.short(report, width=100))
     assert "not traced" in text(screen.fitted(report, width=80, height=22))
+
+
+@pytest.mark.parametrize(
+    ("events", "is_gone"),
+    [
+        ([r.Lost(time_ns=2 * S, where="read_error")], False),
+        ([*stall(S, None), r.Lost(time_ns=2 * S, where="driver", kinds=("queue_restore",))], False),
+        ([r.Lost(time_ns=2 * S, where="driver", kinds=("fault_start", "fault_end"))], True),
+    ],
+)
+def test_loss_that_may_hide_a_stall_shows_no_fix(stalled, events, is_gone):
+    compared = comparison.to_dict(stalled, report_on(process() + events))
+    assert compared["gone" if is_gone else "unseen"] == [stalled.findings[0].id]
+    assert ("fell" in compared["summary"]) == is_gone

@@ -128,7 +128,7 @@ class EarlierStalls:
     def _follow(self, batch: Batch, suspects: set[int]) -> list[records.Stall]:
         ended: list[records.Stall] = []
         running: set[tuple[int, int]] = set()
-        kinds = records.QueueRestore, records.ProcessExit, records.ProcessEnd
+        kinds = records.QueueRestore, records.Stall, records.ProcessExit, records.ProcessEnd
         for record in batch.records(*kinds, records.Lost, records.Dropped):
             if isinstance(record, records.QueueRestore):
                 key = record.pid, record.gpu_id
@@ -138,6 +138,8 @@ class EarlierStalls:
                         ended.append(self.going_on.pop(key).until(record.time_ns, "complete"))
                 elif key in self.going_on or (record.pid in suspects and key not in running):
                     self._note_retry(record)
+            elif isinstance(record, records.Stall):
+                self._leave_to(record)
             else:
                 ended += self._cut(record, running)
         return ended
@@ -178,6 +180,17 @@ class EarlierStalls:
             self.going_on[key] = Retrying(retry.pid, retry.gpu_id, retry.time_ns, retry.time_ns)
         self.going_on[key].last_ns = retry.time_ns
         self.going_on[key].retries += 1
+
+    def _leave_to(self, stall: records.Stall) -> None:
+        """A window inside a stall has neither of its ends, but has the span that was cut to it."""
+        retrying = self.going_on.get((stall.pid, stall.gpu_id))
+        if retrying is None or stall.duration_ns is None:
+            return
+        if (
+            stall.time_ns <= retrying.first_ns
+            and retrying.last_ns <= stall.time_ns + stall.duration_ns
+        ):
+            del self.going_on[stall.pid, stall.gpu_id]
 
     def _cut(self, record: records.Record, running: set[tuple[int, int]]) -> list[records.Stall]:
         """End the stalls of a process that has exited, or all whose end may have been lost."""

@@ -11,6 +11,7 @@ from tracer import analysis
 from tracer.cli import declare, summary, values
 from tracer.cli.inputs import NarrowingOptions, WindowOptions, open_files
 from tracer.cli.options.guard import GuardOptions
+from tracer.errors import InputError
 from tracer.views.style import screen_size, write_lines
 
 
@@ -41,8 +42,13 @@ def command(
         raise click.UsageError("only one of BEFORE and AFTER can be standard input")
     reports = []
     for path in diff.before, diff.after:
-        with open_files([path], window, narrowing, parallel=True) as inputs:
-            reports.append(analysis.analyse(inputs))
+        try:
+            with open_files([path], window, narrowing, parallel=True) as inputs:
+                reports.append(analysis.analyse(inputs))
+        except InputError as error:
+            if path in error.cause:
+                raise
+            raise InputError(f"in {path}, {error.cause}", remedy=error.remedy) from None
     before, after = reports
     with summary.reader_may_leave():
         if diff.as_json:

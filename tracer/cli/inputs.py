@@ -74,7 +74,7 @@ class WindowOptions:
         "--job",
         metavar="ID",
         multiple=True,
-        help="Keep this Slurm job: its processes, machines and time. May be repeated.",
+        help="Keep this Slurm job or container: its processes, machines and time. May be repeated.",
     )
 
     def selection(self, pids: Sequence[int | str] = ()) -> Selection:

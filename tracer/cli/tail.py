@@ -4,7 +4,7 @@ import contextlib
 import os
 import re
 from collections.abc import Iterable
-from typing import ClassVar, TextIO
+from typing import ClassVar, TextIO, TypeGuard
 
 import attrs
 import click
@@ -116,6 +116,7 @@ def command(
         # In a file, a pid can only be a filter.
         pids.append(target.pid)
         target = attrs.evolve(target, pid=None)
+    pids = _as_on_the_host(pids, target.source)
     gpu_ids = _numbers(lines.gpus, "--gpu", "a gpu_id: kfd-tracer list shows them")
     kinds = parse_kinds_in(target.source, lines.kinds, "--kind")
 
@@ -148,14 +149,24 @@ def _selection(window: WindowOptions, target: TargetOptions) -> Selection | None
     return window.selection()
 
 
+def _is_stored(source: str | None) -> TypeGuard[str]:
+    """Whether we can look ahead in it. Whatever is wrong with it is left for the replay to say."""
+    return source is not None and (os.path.isfile(source) or os.path.isdir(source))
+
+
+def _as_on_the_host(pids: list[int], source: str | None) -> list[int]:
+    """Add the host's pid of each process that has one of `pids` inside its container."""
+    if pids and _is_stored(source):
+        with contextlib.suppress(TracerError, ValueError):
+            return sorted({*pids, *Inputs([source], Selection.of(pids=pids)).chosen_pids()})
+    return pids
+
+
 def _spans_days(source: str | None) -> bool:
-    """Look ahead in a file or a folder. Whatever is wrong with it is left for the replay to say."""
-    if source is None or not (os.path.isfile(source) or os.path.isdir(source)):
-        return False
-    try:
-        return days.spans_days(Inputs([source]).preview())
-    except TracerError:
-        return False
+    if _is_stored(source):
+        with contextlib.suppress(TracerError):
+            return days.spans_days(Inputs([source]).preview())
+    return False
 
 
 def _is_merged(source: str | None) -> bool:

@@ -15,6 +15,7 @@ from tracer.records.base import Outcome
 from tracer.records.batch import Batch
 from tracer.records.header import Header
 from tracer.records.overlap import MAX_BOOTS, boot_key
+from tracer.records.roles import chosen_pids
 from tracer.text import plural
 from tracer.views.sites import Sites
 
@@ -43,9 +44,11 @@ class _Boot:
                 f"{self._first_header.host or 'a log'} has too many incidents, and the earliest "
                 f"{earliest} have no row: export a shorter time with --since and --until"
             )
+        pids = chosen_pids(self._first_header)
         return _batches(
             (self._headers.get(incident.number, self._first_header), _incident_row(incident))
             for incident in self._incidents.all()
+            if incident.concerns(pids)
         )
 
 

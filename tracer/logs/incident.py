@@ -1,6 +1,6 @@
 """One incident: what is known of it, whose fault it likely is, and a sentence that says it."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Collection, Hashable
 
 import attrs
 
@@ -116,6 +116,10 @@ class Incident:
             run.count += rise
             run.last_ns = max(run.last_ns, told.last_ns)
         return max(totals.values(), default=0)
+
+    def concerns(self, pids: Collection[int] | None) -> bool:
+        """Whether it is of one of these processes, or of everybody. None means every process."""
+        return pids is None or self.pid is None or self.pid in pids or self.tid in pids
 
     def keep_line(self, text: str) -> None:
         """Keep one of the log's lines about it, if it is new and there is room."""

@@ -127,6 +127,11 @@ class Inputs:
         self.search()
         return self._look_through(self.selector.needs if self.selector else None)
 
+    def chosen_pids(self) -> set[int]:
+        """Look for the selection's processes, and return their pids on their hosts."""
+        self.search()
+        return self.selector.chosen_pids() if self.selector else set()
+
     def check_output(self, path: str, *, force: bool) -> None:
         """Refuse to write over an input, or over anything else without `force`. "-" is stdout."""
         file = 1 if path == "-" else path

@@ -122,6 +122,10 @@ class Selector:
         if header.host is not None and len(self._hosts_seen) < _MAX_HOSTS:
             self._hosts_seen[header.host] = None
 
+    def chosen_pids(self) -> set[int]:
+        """Return the pids that `search` found, on any host."""
+        return {pid for owners in self._owners.values() for pid in owners.pids}
+
     def learnt(self) -> tuple[bool, dict[str, None]]:
         """Return what a copy of this selector, in another process, must `learn`."""
         return self.matched, self._hosts_seen

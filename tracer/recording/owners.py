@@ -174,15 +174,16 @@ class ProcessSearch:
 
     def _is_wanted(self, process: Process, pids: set[int]) -> bool:
         selection = self._selection
-        if selection.jobs and process.job not in selection.jobs:
+        if selection.jobs and (process.job or process.container) not in selection.jobs:
             return False
         return not selection.pids or process.pid in pids or process.namespace_pid in pids
 
     def _described(
         self, holders: dict[int, _Holder], header: Header, process: Process, pids: set[int]
     ) -> None:
-        if process.job is not None and len(self._jobs_seen) < _MAX_NAMES:
-            self._jobs_seen[process.job] = None
+        job = process.job or process.container
+        if job is not None and len(self._jobs_seen) < _MAX_NAMES:
+            self._jobs_seen[job] = None
         is_wanted = self._is_wanted(process, pids)
         time_ns = process.time_ns or 0
         born_ns = time_ns if process.start_ns is None else process.start_ns
@@ -301,7 +302,7 @@ class ProcessSearch:
         also = " and has that pid" if self._selection.pids else ""
         remedy = "none names a job; try --pid"
         if self._jobs_seen:
-            remedy = f"they have {', '.join(self._jobs_seen)}"
+            remedy = f"choose from their jobs, such as {', '.join(self._jobs_seen)}"
         return InputError(f"no process in the inputs belongs to job {names}{also}", remedy=remedy)
 
 

@@ -177,7 +177,7 @@ class _Stalls:
 class Window:
     """One trace's window, from `since_ns` up to but not including `until_ns`, on its own clock.
 
-    `matched` says whether it has kept anything but context, and of the `owners` if there are any.
+    `matched` says whether it has kept anything but context or, with `owners`, any of theirs.
     """
 
     def __init__(
@@ -222,6 +222,8 @@ class Window:
         if end is not None and end.time_ns is not None:
             end = attrs.evolve(end, time_ns=min(max(end.time_ns, self._since_ns), self._until_ns))
         whole = Batch.join([part for part in parts if part] or [kept])
+        if self._owners is not None and records.Process in whole.tables:
+            self.matched = True  # A healthy process has nothing but its description.
         if not whole and not end:
             return []
         return [PairedBatch.of(whole.with_origin(self._header, end))]

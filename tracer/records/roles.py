@@ -16,6 +16,7 @@ from typing import Literal
 from tracer import records
 from tracer.records.base import Record
 from tracer.records.batch import Batch
+from tracer.records.header import Header
 from tracer.records.schema import fields
 from tracer.records.table import Table
 
@@ -107,3 +108,12 @@ class Threads:
     def includes(self, number: int, is_thread: bool) -> bool:
         """Say whether a pid, or a thread id, is one of these processes'."""
         return (self.process_of(number) if is_thread else number) in self._pids
+
+
+def chosen_pids(*headers: Header) -> set[int] | None:
+    """Return the pids to which some traces were narrowed, or None if they have every process."""
+    choices = [header.settings.get("chosen_pids") for header in headers]
+    lists = [choice for choice in choices if isinstance(choice, list | tuple)]
+    if not lists:
+        return None
+    return {pid for choice in lists for pid in choice if isinstance(pid, int)}

@@ -3,6 +3,8 @@
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+import numpy as np
+
 from tracer import records
 from tracer.analysis import wording
 from tracer.analysis.findings.facts import Facts, ProcessFacts
@@ -11,6 +13,7 @@ from tracer.analysis.report import verdict
 from tracer.analysis.report.results import Finding
 from tracer.analysis.totals.losses import Losses
 from tracer.analysis.totals.marks import Marks, TimedMark, series_name
+from tracer.analysis.totals.tables import covered
 from tracer.text import MILLISECOND_NS, format_duration, plural
 
 # A mark is slow if it took this many times its usual duration, and at least this much longer.
@@ -148,7 +151,19 @@ def _not_stopped(cases: Sequence[_Case]) -> Finding:
     worst = cases[0]
     process = worst.owner.process
     advice = "Look beyond stalls: at data loading, communication between ranks, or the kernels."
-    if worst.mark.report.stalled_ns is None or not _saw_every_stall(worst.owner):
+    colleague, colleague_ns = _most_stopped_colleague(worst)
+    if 2 * colleague_ns >= worst.mark.excess_ns and colleague:
+        conclusion = (
+            f"{colleague.who} of the same job was stopped for {format_duration(colleague_ns)} "
+            "of that time"
+        )
+        evidence = "It likely waited for that process."
+        advice = "See the finding on that process's stalls for the cause and the remedy."
+    elif not worst.mark.was_traced:
+        conclusion = "whether it was stopped is not known"
+        evidence = "It lies outside the time that was traced, in part or in whole."
+        advice = "Record for as long as the job runs, and widen any --since or --until."
+    elif worst.mark.report.stalled_ns is None or not _saw_every_stall(worst.owner):
         conclusion = "whether it was stopped is not known"
         evidence = f"Not every stall of {worst.owner.who} could be seen."
         advice = "See the notes for what was missed, and record again."
@@ -171,6 +186,33 @@ def _not_stopped(cases: Sequence[_Case]) -> Finding:
         advice=advice,
         processes=_processes(cases),
     )
+
+
+def _most_stopped_colleague(case: _Case) -> tuple[ProcessFacts | None, int]:
+    """Return the other process of its job that was stopped longest during a mark, and how long.
+
+    A server marks its requests in one process, and uses the GPU in another.
+    """
+    facts, start_ns = case.owner.facts, case.mark.report.time_ns
+    edges = np.array([start_ns, start_ns + case.mark.elapsed_ns], np.int64)
+    stopped_ns = {}
+    for other in facts.processes:
+        if other.process.stalled_ns and _are_colleagues(case.owner, other):
+            stalls = facts.all_episodes(other.life)
+            before_ns, until_end_ns = covered(stalls.starts, stalls.ends, edges).tolist()
+            stopped_ns[other] = until_end_ns - before_ns
+    return max(stopped_ns.items(), key=lambda item: item[1], default=(None, 0))
+
+
+def _are_colleagues(one: ProcessFacts, other: ProcessFacts) -> bool:
+    """Whether two processes of one host are of one Slurm job, or of one launched command."""
+    if one is other or one.life.machine is not other.life.machine:
+        return False
+    if one.process.job is not None:
+        return one.process.job == other.process.job
+    homes = one.facts.state.homes
+    home = homes[one.life.index]
+    return home is homes[other.life.index] and home.coverage.scope in ("process", "descendants")
 
 
 def _saw_every_stall(owner: ProcessFacts) -> bool:

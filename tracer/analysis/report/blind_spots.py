@@ -13,6 +13,7 @@ from tracer.analysis.totals.driver_counters import DriverCounters
 from tracer.analysis.totals.losses import NO_DRIVER_TOPICS, Losses
 from tracer.analysis.totals.traces import HeldTrace
 from tracer.records.coverage import PROCESS_FIGURES
+from tracer.records.roles import chosen_pids
 from tracer.text import SECOND_NS, format_duration, plural
 
 _EVERYTHING = tuple(PROCESS_FIGURES)
@@ -48,7 +49,25 @@ def find(facts: Facts) -> tuple[tuple[BlindSpot, ...], list[Finding]]:
                 notes.setdefault(note.id, note)
                 host_name = trace.header.host
                 spots.append(BlindSpot(id=id_, host=host_name, figures=figures, reason=note.title))
+    for host_name, note in _outside_the_traces(facts):
+        notes.setdefault(note.id, note)
+        spots.append(BlindSpot(id=note.id, host=host_name, figures=_EVERYTHING, reason=note.title))
     return tuple(dict.fromkeys(spots)), list(notes.values())
+
+
+def _outside_the_traces(facts: Facts) -> Iterator[tuple[str | None, Finding]]:
+    """Yield a host and a note wherever the user asks about something that was not traced."""
+    traces = facts.state.traces.values()
+    is_by_process = any(
+        chosen_pids(trace.header) is not None and trace.coverage.scope != "none" for trace in traces
+    )
+    if not traces or (is_by_process and not facts.processes):
+        yield None, _NOTHING_SELECTED
+    for trace in traces:
+        if trace.header.target == "torch" and trace.start_ns is not None:
+            traced_ns = facts.held[trace.machine].between(trace.start_ns, trace.end_ns)
+            if trace.end_ns - trace.start_ns - traced_ns > _EDGE_NS:
+                yield trace.header.host, _OUTSIDE_RECORDING
 
 
 def _not_made_up_for(traces: Sequence[HeldTrace]) -> Iterator[HeldTrace]:
@@ -183,4 +202,16 @@ _LOG_ONLY = wording.note(
     "These inputs do not show whether the driver stalled a job",
     "Only a recording has the driver's stalls, page faults and migrations.",
     "If a job is slow, run it with kfd-tracer record -- COMMAND.",
+)
+_NOTHING_SELECTED = wording.note(
+    "nothing-selected",
+    "Nothing that was traced matches the selection",
+    "The time lies outside the inputs, or no process that they know of has that pid.",
+    "Widen --since and --until, or check --pid.",
+)
+_OUTSIDE_RECORDING = wording.note(
+    "outside-recording",
+    "A part of the PyTorch trace lies outside the recording, so stalls there cannot be ruled out",
+    "Only the recording shows what the driver did.",
+    "Launch the job with kfd-tracer record -- COMMAND, and let it run to the end.",
 )

@@ -2,7 +2,8 @@
 
 import difflib
 import re
-from collections.abc import Callable, Iterable
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterable
 from typing import Literal, NamedTuple
 
 from tracer.analysis.report import verdict
@@ -60,6 +61,14 @@ def _of_processes(
         return 0
 
     return Figure(unit, read, (events,))
+
+
+def traced_ns(report: Report) -> int | None:
+    """Return the longest that any host was traced, over all its boots."""
+    by_host: Counter[Hashable] = Counter()
+    for number, boot in enumerate(report.hosts):
+        by_host[boot.host or number] += boot.duration_ns
+    return max(by_host.values(), default=None)
 
 
 def _stalled_share(process: ProcessReport) -> float | None:
@@ -124,7 +133,7 @@ def _lost(report: Report) -> float | None:
 
 
 FIGURES = {
-    "duration": Figure("ns", lambda report: _combined(max, (h.duration_ns for h in report.hosts))),
+    "duration": Figure("ns", traced_ns),
     "stalled": _of_processes("ns", max, verdict.stalled_ns, "stalls"),
     "stalled-share": _of_processes("share", max, _stalled_share, "stalls"),
     "longest-stall": _of_processes("ns", max, lambda process: process.longest_stall_ns, "stalls"),

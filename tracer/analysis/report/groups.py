@@ -19,7 +19,7 @@ from tracer.analysis.report.results import Group, HostReport, Incident, ProcessR
 from tracer.analysis.totals.causes import NO_CAUSE, StallCauses
 from tracer.analysis.totals.days import MAX_DAYS, Days, day_name, day_of
 from tracer.analysis.totals.tables import pick
-from tracer.text import SECOND_NS, format_duration, plural
+from tracer.text import format_duration, plural
 
 GROUPINGS = ("job", "host", "cause", "day")
 UNEXPLAINED = "unexplained"
@@ -33,7 +33,6 @@ _LIKELY = {
     "vram-oversubscribed": "lack of GPU memory",
 }
 _COUNTED = {"gpu-reset": "resets", "vm-fault": "vm_faults"}
-_AFTER_EXIT_NS = 5 * SECOND_NS  # a job may die of a hang before the GPU is reset
 _MAX_LEADERS = 3
 
 
@@ -65,6 +64,8 @@ class _Row:
             self.stalled_ns = (self.stalled_ns or 0) + share.stalled_ns
         if share.stalls is not None:
             self.stalls = (self.stalls or 0) + share.stalls
+        elif share.stalled_ns:
+            self.is_counted = False
         self.causes.update(share.causes)
 
 
@@ -79,7 +80,7 @@ def group(by: str, report: Report, facts: Facts) -> tuple[Group, ...]:
         Group(
             key=key,
             stalled_ns=row.stalled_ns,
-            stalls=row.stalls,
+            stalls=row.stalls if row.is_counted else None,
             resets=None if by == "cause" else _incidents(row, "resets", facts),
             vm_faults=None if by == "cause" else _incidents(row, "vm_faults", facts),
             causes={cause: ns for cause, ns in row.causes.most_common() if ns},
@@ -129,23 +130,28 @@ def _whole(case: ProcessFacts) -> _Share:
 def _by_job(rows: _Rows, report: Report, facts: Facts) -> None:
     members: dict[Machine, list[ProcessFacts]] = defaultdict(list)
     for case in facts.processes:
-        rows[case.process.job].add(case, _whole(case))
+        rows[_job_of(case)].add(case, _whole(case))
         members[case.life.machine].append(case)
     for machine, incident in _counted_incidents(report, facts):
         present = [case for case in members[machine] if _was_there(case, incident.time_ns)]
         # A reset takes every job on the host with it, and a fault is one process's.
         if incident.id == "vm-fault":
             present = [case for case in present if case.process.pid == incident.pid][:1]
-        for job in {case.process.job for case in present} or {None}:
+        for job in set(map(_job_of, present)) or {None}:
             rows[job].machines[machine] = None
             rows[job].incidents[_COUNTED[incident.id]] += incident.count
+
+
+def _job_of(case: ProcessFacts) -> str | None:
+    """Where no scheduler names a job, as under Kubernetes, its container stands for it."""
+    return case.process.job or case.process.container
 
 
 def _was_there(case: ProcessFacts, time_ns: int | None) -> bool:
     if time_ns is None:
         return True
     first_ns, last_ns = case.life.lifetime()
-    return first_ns <= time_ns <= last_ns + _AFTER_EXIT_NS
+    return first_ns <= time_ns <= last_ns
 
 
 def _by_host(rows: _Rows, report: Report, facts: Facts) -> None:
@@ -176,10 +182,6 @@ def _by_cause(rows: _Rows, report: Report, facts: Facts) -> None:
             counts[unproven[0]] = max(case.process.stalls - proven, 0)
         for cause, stalled_ns in causes.items():
             rows[cause].add(case, _Share(stalled_ns, counts[cause], {cause: stalled_ns}))
-            rows[cause].is_counted &= counts[cause] is not None
-    for row in rows.values():
-        if not row.is_counted:
-            row.stalls = None
 
 
 def _by_day(rows: _Rows, report: Report, facts: Facts) -> None:

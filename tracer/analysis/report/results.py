@@ -99,8 +99,9 @@ class BlindSpot:
     """Something that the inputs could not show, so that silence about it is no all-clear.
 
     `id` is "no-gpu", "no-driver", "no-privilege", "not-recorded", "log-only", "uncovered-workers"
-    (those in `pids`) or "partial-coverage" (there may have been such workers). `figures` are those
-    of "stalls", "faults" and "migrations" that it hides. `reason` says it in a sentence.
+    (those in `pids`), "partial-coverage" (there may have been such workers), "nothing-selected" or
+    "outside-recording". `figures` are those of "stalls", "faults" and "migrations" that it hides.
+    `reason` says it in a sentence.
     """
 
     id: str

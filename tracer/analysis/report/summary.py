@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from tracer.analysis import wording
 from tracer.analysis.findings import job_death, xnack
 from tracer.analysis.findings.facts import Facts, ProcessFacts
-from tracer.analysis.report import groups, verdict
+from tracer.analysis.report import figures, groups, verdict
 from tracer.analysis.report.results import ProcessReport, Report
 from tracer.text import MILLISECOND_NS, SECOND_NS, format_duration, format_share, plural
 
@@ -26,6 +26,9 @@ def summarise(report: Report, facts: Facts) -> str:
     sentences = [job_death.interruption(facts)]
     leaders = groups.lead(report, facts) if report.grouped_by else None
     if leaders:
+        sentences += (
+            f"{found.title}." for found in report.findings[:1] if found.id == "job-killed"
+        )
         sentences.append(leaders)
         if report.blind_spots:
             sentences.append(f"{report.blind_spots[0].reason}.")
@@ -118,7 +121,7 @@ def _quiet(report: Report, facts: Facts) -> str:
         said = fold.quiet_summary(facts)
         if said:
             return said
-    duration = format_duration(max((host.duration_ns for host in report.hosts), default=0))
+    duration = format_duration(figures.traced_ns(report) or 0)
     events = _events(report)
     if report.blind_spots:
         spots = sorted(report.blind_spots, key=lambda spot: spot.id not in _WORKERS)

@@ -19,8 +19,9 @@ from tracer.logs.boots import KERNEL_LOG, RUNTIME_STDERR
 from tracer.logs.faults import COPY_ENGINE
 from tracer.logs.incidents import Incident, Incidents
 from tracer.records.batch import Batch
-from tracer.records.coverage import DEVICE_FIGURES
+from tracer.records.coverage import DEVICE_FIGURES, Coverage
 from tracer.records.header import Header
+from tracer.records.roles import chosen_pids
 from tracer.text import plural
 
 if TYPE_CHECKING:
@@ -42,6 +43,12 @@ def has_kernel_log(header: Header) -> bool:
     return isinstance(context, dict) and bool(context.get("kernel_log"))
 
 
+def _would_log_incidents(header: Header) -> bool:
+    """The kernel log of a machine with no GPU is silent whatever the job does."""
+    has_no_gpu = not header.gpus and Coverage.of(header).scope == "none"
+    return has_kernel_log(header) and (is_crash_log(header) or not has_no_gpu)
+
+
 class HostStory:
     """What happened on one boot of one host. `chosen` has the incidents that the report lists."""
 
@@ -54,15 +61,9 @@ class HostStory:
 
     def choose(self) -> None:
         """Leave out the incidents of processes that `--pid` or `--job` did not choose."""
-        choices = [header.settings.get("chosen_pids") for header in self.headers]
-        lists = [choice for choice in choices if isinstance(choice, list | tuple)]
-        pids = {pid for choice in lists for pid in choice if isinstance(pid, int)}
-        self.is_narrowed_by_pid = bool(lists)
-        self.chosen = [
-            incident
-            for incident in self.incidents.all()
-            if not lists or incident.pid is None or {incident.pid, incident.tid} & pids
-        ]
+        pids = chosen_pids(*self.headers)
+        self.is_narrowed_by_pid = pids is not None
+        self.chosen = [incident for incident in self.incidents.all() if incident.concerns(pids)]
 
     def count(self, id_: str) -> int:
         """Return how often something occurred among the chosen processes."""
@@ -135,7 +136,7 @@ class HostIncidents(Fold):
     def host_fields(self, machine: Machine, facts: "Facts") -> Fields:
         host, story = self.state.hosts[machine], self.stories[machine]
         fields: dict[str, object] = {
-            "kernel_log_read": any(map(has_kernel_log, story.headers)),
+            "kernel_log_read": any(map(_would_log_incidents, story.headers)),
             "versions": _versions(story, host.settings),
             "settings": {
                 name: value

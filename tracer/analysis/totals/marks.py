@@ -30,6 +30,7 @@ MAX_SERIES = 20_000
 REPORTED_MARKS = 20
 _MAX_SAMPLE = 128
 _FEWEST_FOR_A_MEDIAN = 3
+_LEAST_TRACED_SHARE = 0.9  # of a mark, for us to say that nothing else stopped it
 # ROCTX has no values, so people write the step's number into the name.
 _NUMBER_AT_THE_END = re.compile(r"[ #:=_][0-9]{1,20}$")
 
@@ -43,12 +44,14 @@ class TimedMark(NamedTuple):
     """A mark as the report gives it, and what else the rules ask about it.
 
     `elapsed_ns` is its duration or, if it never ended, how long it had lasted when the trace did.
+    Unless it `was_traced`, much of it lies outside the time that we hold.
     """
 
     report: MarkReport
     elapsed_ns: int
     has_ended: bool
     is_first: bool
+    was_traced: bool
 
     @property
     def excess_ns(self) -> int:
@@ -178,6 +181,7 @@ class Marks(Fold):
             return
         stalls = facts.all_episodes(life)
         sees_stalls = facts.sees(life, records.Stall)
+        held = facts.held[life.machine]
         for series in self._series[life.index].values():
             usual = series.usual_by_name()
             starts = np.array([kept.start_ns for kept in series.kept], np.int64)
@@ -186,12 +190,15 @@ class Marks(Fold):
             stalled -= covered(stalls.starts, stalls.ends, starts)
             for kept, stalled_ns in zip(series.kept, stalled.tolist(), strict=True):
                 mark = kept.mark
+                traced_ns = held.between(kept.start_ns, kept.start_ns + kept.elapsed_ns)
+                was_traced = traced_ns >= _LEAST_TRACED_SHARE * kept.elapsed_ns
+                is_known = sees_stalls and (was_traced or stalled_ns > 0)
                 report = MarkReport(
                     name=mark.name,
                     values=mark.values,
                     time_ns=kept.start_ns,
                     duration_ns=None if mark.duration_ns is None else kept.elapsed_ns,
-                    stalled_ns=stalled_ns if sees_stalls else None,
+                    stalled_ns=stalled_ns if is_known else None,
                     usual_ns=usual[mark.name],
                 )
                 yield TimedMark(
@@ -199,6 +206,7 @@ class Marks(Fold):
                     elapsed_ns=kept.elapsed_ns,
                     has_ended=mark.outcome == "complete",
                     is_first=kept.start_ns == series.first_ns,
+                    was_traced=was_traced,
                 )
 
     def process_fields(self, life: Life, facts: "Facts") -> Fields:

@@ -60,8 +60,15 @@ class Host:
         self.settings: dict[str, str] = {}
 
     def main_traces(self) -> list[HeldTrace]:
-        """Return the traces without any saved log beside them, which may span days untraced."""
-        return [trace for trace in self.traces if not is_crash_log(trace.header)] or self.traces
+        """Return the traces without the saved logs and PyTorch traces beside them.
+
+        Those show no stalls, so their time does not count as traced.
+        """
+        return [
+            trace
+            for trace in self.traces
+            if not is_crash_log(trace.header) and trace.header.target != "torch"
+        ] or self.traces
 
 
 class State:

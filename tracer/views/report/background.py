@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from tracer.analysis import wording
+from tracer.analysis.report import figures
 from tracer.analysis.report.results import (
     CounterTotal,
     HostReport,
@@ -69,12 +70,13 @@ def scope(report: Report, *, with_command: bool = True) -> str:
     if is_only_logs(report):
         text = f"Read from a log of {where}" if where else "Read from a log"
     else:
-        text = f"Traced {format_duration(max(host.duration_ns for host in hosts))}"
+        text = f"Traced {format_duration(figures.traced_ns(report))}"
         text += f" on {where}" if where else ""
     start = format_date(min((h.start_unix_ns for h in hosts if h.start_unix_ns), default=None))
     if start:
         text += f", which begins at {start}" if is_only_logs(report) else f" from {start}"
-    gpus = Counter(gpu.architecture or "GPU" for host in hosts for gpu in host.gpus)
+    gpus_of = {host.host: host.gpus for host in hosts if host.gpus}  # once, however often it booted
+    gpus = Counter(gpu.architecture or "GPU" for own in gpus_of.values() for gpu in own)
     for model, count in gpus.most_common(_MOST_MODELS):
         text += f", {count} x {model}"
     for label in "job", "container":
@@ -103,6 +105,8 @@ class Clock:
         boots = self._boots.get(host_name, [])
         if offset_ns is not None:
             boots = [host for host in boots if (host.start_ns or 0) + offset_ns == time_ns]
+        elif len(boots) > 1:
+            boots = [b for b in boots if 0 <= time_ns - (b.start_ns or 0) <= b.duration_ns]
         if len(boots) != 1:
             return phrases.moment(None, None, time_ns)
         (host,) = boots

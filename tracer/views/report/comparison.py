@@ -11,6 +11,7 @@ from tracer.analysis import wording
 from tracer.analysis.report.figures import FIGURES, Figure
 from tracer.analysis.report.results import Report
 from tracer.logs.incident import IDS as INCIDENT_IDS
+from tracer.records.coverage import PROCESS_FIGURES
 from tracer.views.report import layout
 from tracer.views.report.background import LOWER_BOUNDS, SIMULATED
 from tracer.views.report.layout import wrapped
@@ -25,6 +26,9 @@ _HEADLINES = {"stalled": "Time stalled", "migrated": "Migrated memory"}
 _UNEQUAL_LENGTHS = 1.5  # from this ratio on
 # The findings that the driver's events for a whole GPU show, and the figure that counts those.
 _COUNTED_BY = {"gpu-reset": "resets", "vm-fault": "vm-faults", "throttled": "throttles"}
+# The findings that page faults and migrations show. Any other is shown by stalls.
+_PAGING_FINDINGS = ("ping-pong", "cpu-fault-storm")
+_PAGING = ("faults", "migrations")
 
 
 class _Pair(NamedTuple):
@@ -102,7 +106,7 @@ def _sections(before: Report, after: Report) -> Iterator[Section]:
     def change(pair: _Pair) -> str:
         if pair.figure is FIGURES["findings"] and _fates(before, after).unseen:
             return ""
-        if pair.can_lose and not _is_change_known(pair.before, pair.after, before, after):
+        if pair.can_lose and not _is_change_known(pair, before, after):
             return ""
         return _change(pair.before, pair.after)
 
@@ -157,6 +161,8 @@ def _could_have_seen(id_: str, before: Report, after: Report) -> bool:
         if id_ in _COUNTED_BY and FIGURES[_COUNTED_BY[id_]].read(after) is not None:
             return True
         return bool(after.hosts) and all(host.kernel_log_read for host in after.hosts)
+    if _may_have_lost(after, _PAGING if id_ in _PAGING_FINDINGS else ("stalls",)):
+        return False
     # The first trace found it without the kinds of event that it left out, so those do not matter.
     not_needed = {
         figure
@@ -167,6 +173,16 @@ def _could_have_seen(id_: str, before: Report, after: Report) -> bool:
     return all(not_needed.issuperset(spot.figures) for spot in after.blind_spots)
 
 
+def _may_have_lost(report: Report, needs: Sequence[str]) -> bool:
+    """Return whether loss may hide some of the events that `needs` names, as in `Figure.needs`."""
+    if "stalls" in needs and any(process.unmeasured_stalls for process in report.processes):
+        return True
+    kinds = {PROCESS_FIGURES[name].kind for name in needs}
+    return bool(kinds) and any(
+        loss.kinds is None or not kinds.isdisjoint(loss.kinds) for loss in report.losses
+    )
+
+
 def _misses_some(report: Report) -> bool:
     """Return whether a report's totals leave out processes or hosts that it could not see.
 
@@ -175,13 +191,12 @@ def _misses_some(report: Report) -> bool:
     return any(spot.id not in ("not-recorded", "log-only") for spot in report.blind_spots)
 
 
-def _is_change_known(old: float | None, new: float | None, before: Report, after: Report) -> bool:
+def _is_change_known(pair: _Pair, before: Report, after: Report) -> bool:
     """Return False if a figure may only seem to have changed, because one trace saw less."""
-    if old is None or new is None:
+    if pair.before is None or pair.after is None:
         return False
-    if new > old:
-        return not _misses_some(before)
-    return not _misses_some(after)
+    lower = before if pair.after > pair.before else after
+    return not _misses_some(lower) and not _may_have_lost(lower, pair.figure.needs)
 
 
 def _summary(before: Report, after: Report) -> str:
@@ -198,15 +213,19 @@ def _summary(before: Report, after: Report) -> str:
     for name, noun in _HEADLINES.items():
         figure = FIGURES[name]
         was, now = figure.read(before), figure.read(after)
-        if was != now and _is_change_known(was, now, before, after):
+        pair = _Pair(name, figure, was, now, can_lose=True)
+        if was != now and _is_change_known(pair, before, after):
             verb = "fell" if (now or 0) < (was or 0) else "rose"
-            least = "at least " if after.lower_bounds else ""
+            is_bound = _may_have_lost(after, figure.needs) or not after.complete
+            least = "at least " if is_bound and now else ""
             sentences.append(
                 f"{noun} {verb} from {figure.format(was)} to {least}{figure.format(now)}."
             )
     for which, report in ("first", before), ("second", after):
         reasons = dict.fromkeys(spot.reason for spot in report.blind_spots if spot.id != "log-only")
         sentences += (f"In the {which} trace: {reason}." for reason in reasons)
+    if fates.unseen and after.losses:
+        sentences.append("The second trace lost events.")
     return " ".join(sentences)
 
 

@@ -138,9 +138,9 @@ def _healthy_sentence(
     who = f"{len(healthy):,} {'other ' if has_others else ''}processes"
     ranks = [process.rank for process in healthy if process.rank is not None]
     jobs = {process.job for process in healthy}
-    if len(jobs) > 1:
+    if len(jobs) > 1 and None not in jobs:
         who += f" of {plural(len(jobs), 'job')}"
-    elif len(ranks) == len(healthy):
+    elif len(ranks) == len(healthy) and len(jobs) == 1:
         who += f" (ranks {phrases.number_ranges(ranks)})"
     elif len({process.host for process in healthy}) == 1:
         who += f" (pids {phrases.number_ranges(process.pid for process in healthy)})"

@@ -12,6 +12,7 @@ from tracer.logs.incidents import EXIT_NS, Incident, Incidents
 from tracer.records.batch import Batch
 from tracer.records.header import Header
 from tracer.records.overlap import boot_key
+from tracer.records.roles import chosen_pids
 from tracer.text import SECOND_NS
 from tracer.views.tail.lines import IncidentLine, Line
 
@@ -102,7 +103,7 @@ class IncidentWatch:
         return found
 
     def _is_wanted(self, header: Header, incident: Incident) -> bool:
-        if self._pids and incident.pid is not None and incident.pid not in self._pids:
+        if not (incident.concerns(self._pids or None) and incident.concerns(chosen_pids(header))):
             return False
         gpu_ids = set(incident.gpu_ids)
         if incident.pci_address:

@@ -105,8 +105,10 @@ class Board:
             row.observed_ns = (
                 clock.held_ns(row.history.start_ns, row.history.end_ns) if clock else 0
             )
-        lengths = (clock.held_ns(clock.start_ns, clock.read_ns) for clock in self._clocks.values())
-        self.elapsed_ns = max(lengths, default=0)
+        held_ns: Counter[Hashable] = Counter()  # by host, over all its boots
+        for key, clock in self._clocks.items():
+            held_ns[self.headers[key].host or key] += clock.held_ns(clock.start_ns, clock.read_ns)
+        self.elapsed_ns = max(held_ns.values(), default=0)
 
     def _read_changes(self) -> None:
         """Add a reading to the histories that have changed, as of their hosts' latest records."""

@@ -84,11 +84,13 @@ def _title(board: Board, look: Look, processes: int) -> str:
     parts = ["top"]
     if any(header.simulated for header in headers):
         parts.append("SIMULATED")
-    if len(headers) > 1:
-        parts.append(plural(len(headers), "host"))
+    hosts = {header.host or header for header in headers}  # each may have booted more than once
+    gpus = {(row.subject.header.host, cells.number(row)) for row in board.gpus}
+    if len(hosts) > 1:
+        parts.append(plural(len(hosts), "host"))
     elif headers and headers[0].host:
         parts.append(headers[0].host[:_MAX_HOST_NAME])
-    parts += plural(processes, "process", "processes"), plural(len(board.gpus), "GPU")
+    parts += plural(processes, "process", "processes"), plural(len(gpus), "GPU")
     if look.is_summary:
         parts.append(f"over all {format_duration(board.elapsed_ns)}")
     else:
