@@ -1,6 +1,7 @@
 """`open_trace` for asyncio. The trace, with its sources and sinks, runs on a trio thread."""
 
 import asyncio
+import concurrent.futures
 import contextlib
 import functools
 import os
@@ -17,6 +18,8 @@ __all__ = ["Subscription", "Trace", "open_trace"]
 lazy.list_public_names(__name__)
 
 R = TypeVar("R", bound=Record, covariant=True)
+_T = TypeVar("_T")
+_WAKE_SECONDS = 0.25
 
 
 class Subscription(RemoteSubscription[R]):
@@ -40,7 +43,7 @@ class Subscription(RemoteSubscription[R]):
             record: R | None = next(self._records, None)
             if record is not None:
                 return record
-            if not self._accept(await asyncio.wrap_future(self._request())):
+            if not self._accept(await _result_of(self._request())):
                 raise StopAsyncIteration
 
 
@@ -99,7 +102,7 @@ class Trace(RemoteTrace):
 
     async def wait(self) -> None:
         """Wait until the trace has ended and its sinks have finished. Cancelling stops nothing."""
-        await asyncio.wrap_future(self._wait())
+        await _result_of(self._wait())
 
 
 @contextlib.asynccontextmanager
@@ -144,12 +147,12 @@ async def open_trace(
     bridge = Bridge(opener)
     bridge.thread.start()
     try:
-        await asyncio.wrap_future(bridge.started)
+        await _result_of(bridge.started)
         if not bridge.finished.done():
             yield Trace(bridge)
             bridge.leave(cancel=False)
         if not bridge.is_inherited:
-            await asyncio.wrap_future(bridge.finished)
+            await _result_of(bridge.finished)
     finally:
         if not bridge.is_inherited:
             await _shut_down(bridge)
@@ -161,7 +164,7 @@ async def _shut_down(bridge: Bridge) -> None:
     cancelled = None
     while not bridge.finished.done():
         try:
-            await asyncio.wrap_future(bridge.finished)
+            await _result_of(bridge.finished)
         except asyncio.CancelledError as error:
             cancelled = error
         except Exception:  # the error that is already on its way matters more
@@ -169,3 +172,22 @@ async def _shut_down(bridge: Bridge) -> None:
     bridge.thread.join()
     if cancelled:
         raise cancelled
+
+
+async def _result_of(future: concurrent.futures.Future[_T]) -> _T:
+    """Wait for the trace's thread, even where it can no longer wake this loop.
+
+    That is so once a forked child has closed its copy of the loop, with which it shares an epoll.
+    """
+    loop = asyncio.get_running_loop()
+    timer: asyncio.TimerHandle
+
+    def wake() -> None:
+        nonlocal timer
+        timer = loop.call_later(_WAKE_SECONDS, wake)
+
+    timer = loop.call_later(_WAKE_SECONDS, wake)
+    try:
+        return await asyncio.wrap_future(future)
+    finally:
+        timer.cancel()

@@ -10,10 +10,10 @@ import trio
 
 from tracer import sources as our_sources
 from tracer.errors import CommandError, UnavailableError, from_os_error
-from tracer.files import forks
 from tracer.host import procfs
 from tracer.host.users import user_to_become
 from tracer.sources.marks import read_marks
+from tracer.trace import forked
 from tracer.trace.command import Command
 from tracer.trace.nursery import Sink, Source, Trace, only_relay, sole_error
 from tracer.trace.target import Target
@@ -21,8 +21,6 @@ from tracer.trace.target import Target
 # How many seconds the first batches are kept for a subscriber that is about to come.
 _PATIENCE = ContextVar("PATIENCE", default=0.0)
 _PATIENCE_FOR_ANOTHER_THREAD = 0.25
-# In a forked child, the clean-up of the parent's traces. It is kept here so that it never runs.
-_INHERITED: list[contextlib.AsyncExitStack] = []
 
 
 @contextlib.asynccontextmanager
@@ -68,43 +66,24 @@ async def open_trace(
         raise ValueError("a trace needs at least one source")
     our_pid = os.getpid()
     async with contextlib.AsyncExitStack() as stack:
-        # A child that ran on in its copy of this loop would take our tasks' wake-ups.
-        for fd in _event_loop_fds():
-            stack.callback(forks.forget, forks.private(fd))
         target: Target
         if command is None:
             target = _existing_target(pid, all_processes=all_processes)
         else:
             target = _launch(command, os.environ if env is None else env, user)
             stack.push_async_callback(target.aclose)
-        trace = await stack.enter_async_context(_run(target, chosen, list(sinks), shutdown_timeout))
         try:
-            yield trace
+            async with _run(target, chosen, list(sinks), shutdown_timeout) as trace:
+                yield trace
         finally:
             if os.getpid() != our_pid:
-                _INHERITED.append(stack.pop_all())
+                forked.never_clean_up(stack.pop_all())
 
 
 def open_for_another_thread(**arguments: Any) -> contextlib.AbstractAsyncContextManager[Trace]:
     """Call `open_trace` for a caller on another thread, who needs longer to subscribe."""
     _PATIENCE.set(_PATIENCE_FOR_ANOTHER_THREAD)
     return open_trace(**arguments)
-
-
-def _event_loop_fds() -> list[int]:
-    """List the running trio loop's own descriptors: its epoll and two pairs of wake-up sockets.
-
-    trio has no public way to ask. Should its insides change, a forked child merely keeps these few
-    idle descriptors, and a test says so.
-    """
-    try:
-        runner: Any = trio.lowlevel.current_task()._runner
-        owners = [runner.io_manager._epoll]
-        for pair in runner.io_manager._force_wakeup, runner.entry_queue.wakeup:
-            owners += [pair.wakeup_sock, pair.write_sock]
-        return [owner.fileno() for owner in owners]
-    except AttributeError:
-        return []
 
 
 def _existing_target(pid: int | None, *, all_processes: bool) -> Target:
@@ -142,20 +121,24 @@ async def _run(
     companions: list[Source] = []
     if target.pid is not None and not only_relay(sources):
         companions.append(read_marks)
-    failure = None
+    failure, our_pid = None, os.getpid()
     try:
         async with trio.open_nursery() as nursery:
             trace = Trace(nursery, target, shutdown_timeout, _PATIENCE.get())
-            try:
-                await trace._start(sources, sinks, companions)
-                yield trace
-            except BaseException as error:
-                failure = error  # raised below, where the nursery cannot wrap it
-            await trace._shut_down()
+            with forked.kept_from_children(nursery):
+                try:
+                    await trace._start(sources, sinks, companions)
+                    yield trace
+                except BaseException as error:
+                    failure = error  # raised below, where the nursery cannot wrap it
+                if os.getpid() == our_pid:
+                    await trace._shut_down()
     except BaseExceptionGroup as group:
         failure = sole_error(group)
     if failure:
         raise failure
+    if os.getpid() != our_pid:
+        return
     if target.kind == "command":
         await target.wait()
     if trace._errors:

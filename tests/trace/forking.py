@@ -47,9 +47,14 @@ def arguments(**more):
     }
 
 
-def check_child(before):
+def check_child(before, *, own_sockets=0):
     kept = [path for path in descriptors() if path not in before]
-    if kept or len(os.listdir("/proc/self/task")) > 1 or threading.active_count() > 1:
+    is_only_its_own = len(kept) == own_sockets and all("socket" in path for path in kept)
+    if (
+        not is_only_its_own
+        or len(os.listdir("/proc/self/task")) > 1
+        or threading.active_count() > 1
+    ):
         print(kept, threading.enumerate(), file=sys.stderr, flush=True)
         os._exit(1)
 
@@ -96,7 +101,7 @@ async def under_asyncio():
             await trace.wait()
     if not child:
         check_child(before)
-        os._exit(0)
+        sys.exit()  # which closes its copy of the loop
     check_parent(trace)
 
 
@@ -108,9 +113,14 @@ async def under_trio():
             wait_for(child)
             trace.send_signal(9)
             await trace.wait()
+        else:
+            await trio.sleep(0.3)  # in which our tasks' timers run out
     if not child:
-        check_child(before)
-        os._exit(0)
+        check_child(before, own_sockets=4)
+        woken = trio.Event()
+        threading.Timer(0.01, trio.lowlevel.current_trio_token().run_sync_soon, [woken.set]).start()
+        await woken.wait()
+        sys.exit()
     check_parent(trace)
 
 

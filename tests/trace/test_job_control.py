@@ -24,7 +24,7 @@ JOB = """
 import os, signal, sys, time
 signal.signal(signal.SIGINT, signal.SIG_DFL)
 if "stubborn" in sys.argv:
-    signal.signal(signal.SIGTSTP, lambda *_: print("I go on", flush=True))
+    signal.signal(signal.SIGTSTP, lambda *_: os.write(1, b"I go on\\n"))
 print(f"job {os.getpid()}.", flush=True)
 while "deaf" in sys.argv:
     time.sleep(1)
@@ -112,8 +112,8 @@ def test_reading_stopping_continuing_and_interrupting(shell, tmp_path, before, w
     pid = shell.start(f"{before} {wrapper} {job()}")
     shell.check_reading("one")
     shell.type(CTRL_Z)
+    wait_until(lambda: is_stopped(pid))  # until then it could read what we type for the shell
     assert shell.status() == 128 + signal.SIGTSTP
-    wait_until(lambda: is_stopped(pid))
     shell.type("fg\n")
     wait_until(lambda: not is_stopped(pid))
     shell.check_reading("two")
@@ -172,3 +172,12 @@ def test_a_stop_by_pid_does_not_stop_the_recording(shell):
     shell.check_reading("again")
     shell.type("\x04")
     assert shell.status() == 0
+
+
+def test_a_job_that_began_in_the_background_can_read_after_fg(shell):
+    shell.start(f"{RECORD} timeout 1h {job()} &")
+    shell.type("fg\n")
+    shell.expect("timeout 1h")
+    shell.check_reading("one")
+    shell.type(CTRL_C)
+    assert shell.status() == 128 + signal.SIGINT

@@ -24,6 +24,10 @@ def in_plain_code(trace: tracer.sync.Trace) -> None:
     assert_type(next(trace.subscribe(Stall, Migration, PageFault)), Stall | Migration | PageFault)
 
 
+def from_a_file(recording: tracer.Recording) -> None:
+    assert_type(next(recording.records(Stall, Migration)), Stall | Migration)
+
+
 def misspellings(evict: QueueEvict, move: Migration, stall: Stall) -> None:
     print(evict.trigger == "userptr", stall.triggers[0] == "ttm", stall.outcome == "complete")
     print(evict.trigger == "usrptr")  # type: ignore[comparison-overlap]

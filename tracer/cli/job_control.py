@@ -31,6 +31,7 @@ FROM_KEYBOARD = (signal.SIGINT, signal.SIGQUIT)
 # Nothing tells a parent that its child has changed its group, so we look, ever less often.
 _FIRST_LOOK_SECONDS = 0.01
 _LAST_LOOK_SECONDS = 1.0
+_FOREGROUND_LOOK_SECONDS = 0.5
 
 
 class JobControl:
@@ -107,9 +108,14 @@ class JobControl:
         while self._own_group() is None:
             await trio.sleep(gap)
             gap = min(1.5 * gap, _LAST_LOOK_SECONDS)
-        group = self._lend_terminal()
-        if group is not None:
-            _signal_group(group, signal.SIGCONT)  # it may have been stopped for reading too soon
+        was_in_foreground = False
+        while True:  # `fg` gives no signal to a job that is running, so we keep looking
+            is_in_foreground = self._is_in_foreground()
+            group = self._lend_terminal() if is_in_foreground and not was_in_foreground else None
+            if group is not None:
+                _signal_group(group, signal.SIGCONT)  # it may have been stopped for reading early
+            was_in_foreground = is_in_foreground and group is None
+            await trio.sleep(_FOREGROUND_LOOK_SECONDS)
 
     def _ask_to_stop(self) -> None:
         if not self._is_running():

@@ -70,6 +70,11 @@ def _drop_in_child() -> None:
     fds = _still_open()
     _numbers.clear()
     _objects.clear()
+    point_at_null(fds)
+
+
+def point_at_null(fds: list[int]) -> None:
+    """Close what these descriptors refer to, and leave their numbers open on /dev/null."""
     if not fds:
         return
     # Closing one first leaves room to open /dev/null, even at the limit on open files.

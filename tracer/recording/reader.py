@@ -18,6 +18,8 @@ if TYPE_CHECKING:
 
 
 R = TypeVar("R", bound=Record)
+B = TypeVar("B", bound=Record)
+C = TypeVar("C", bound=Record)
 
 
 class Recording:
@@ -75,6 +77,10 @@ class Recording:
 
     @overload
     def records(self) -> Iterator[Record]: ...
+    @overload
+    def records(self, a: type[R], b: type[B], /) -> Iterator[R | B]: ...
+    @overload
+    def records(self, a: type[R], b: type[B], c: type[C], /) -> Iterator[R | B | C]: ...
     @overload
     def records(self, *kinds: type[R]) -> Iterator[R]: ...
     def records(self, *kinds: type[Record]) -> Iterator[Any]:
