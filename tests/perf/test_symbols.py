@@ -169,3 +169,42 @@ def test_past_the_limit_no_stale_mapping_answers(monkeypatch):
 def test_names_stay_text():
     location = Location(path="/a", function="f\x1b[2J", file="/src/x\n.c", line=3)
     assert str(location) == "f\\x1b[2J (x\\n.c:3)"
+
+
+FREES_A_VECTOR = """#include <cstdio>
+#include <cstdlib>
+#include <execinfo.h>
+#include <vector>
+__attribute__((noinline)) void operator delete(void *) noexcept {
+    void *stack[16];
+    for (int i = 1, count = backtrace(stack, 16); i < count; i++) printf("%p\\n", stack[i]);
+}
+int main(int argc, char **) {
+    std::vector<char> buffer(argc << 20);
+    fputs(buffer.data(), stdout);
+    buffer = std::vector<char>();  // line 12
+    fflush(stdout);
+    _Exit(0);
+}
+"""
+
+
+@pytest.mark.parametrize("build", ["g++ -O2", "g++ -O0", "g++ -O2 -gdwarf-4", "clang++ -O2"])
+def test_a_call_from_a_template_has_the_jobs_own_line(tmp_path, build):
+    compiler, *flags = build.split()
+    program, source = tmp_path / "app", tmp_path / "app.cc"
+    source.write_text(FREES_A_VECTOR)
+    flags += [
+        "-g",
+        "-no-pie",
+        "-fno-builtin",
+        "-fno-sized-deallocation",
+        "-Wl,-Ttext-segment=0x400000",
+    ]
+    subprocess.run([need_program(compiler), *flags, source, "-o", program], check=True)
+    stack = [int(word, 16) for word in subprocess.check_output(program).split()]
+    names = Symbols()
+    place = {"address": 0x400000, "size_bytes": 1 << 20, "offset_bytes": 0, "path": str(program)}
+    names.feed(Batch([Mapping(time_ns=0, pid=1, **place)]))
+    _, location = names.caller(1, stack)
+    assert str(location) == "main (app.cc:12)"

@@ -15,6 +15,8 @@ from typing import Any, NamedTuple
 
 from elftools.elf.elffile import ELFFile
 
+from tracer.analysis.symbols import inlines
+from tracer.analysis.symbols.headers import is_system_header
 from tracer.host.binaries import open_binary
 
 DEBUG_ROOT = "/usr/lib/debug"
@@ -243,6 +245,11 @@ class Program:
             after = bisect_right(rows, address, key=lambda row: row.start)
             if after and address < rows[after - 1].end:
                 row = rows[after - 1]
+                if is_system_header(_source(header, row.file_number)):
+                    # As with std::vector, the line that matters is the one that called it.
+                    for file_number, line in inlines.calls_at(unit, address):
+                        if not is_system_header(_source(header, file_number)):
+                            return _source(header, file_number), line
                 return _source(header, row.file_number), row.line
         return None, None
 

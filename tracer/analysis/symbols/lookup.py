@@ -8,12 +8,13 @@ import importlib.util
 import math
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import attrs
 
 from tracer.analysis.symbols import worker
+from tracer.analysis.symbols.headers import is_system_header
 from tracer.errors import missing_extra
 from tracer.host.binaries import check_binary
 from tracer.records import Mapping, StallCause, TaskName
@@ -126,11 +127,15 @@ class Symbols:
 
         That is the first outside libc, the C++ library, ROCm's runtimes and our own shim.
         """
+        return _first_own(self._callers(pid, stack, time_ns))
+
+    def _callers(
+        self, pid: int, stack: Sequence[int], time_ns: int | None
+    ) -> Iterator[tuple[int, Location]]:
         for ip in stack:
             mapping = self._holder(pid, ip - 1, time_ns) if 0 < ip < _KERNEL else None
             if mapping and not is_plumbing(mapping.path):
-                return ip, self._locate_mapped(mapping, ip - 1)
-        return None
+                yield ip, self._locate_mapped(mapping, ip - 1)
 
     def culprit_site(self, cause: StallCause) -> tuple[int, Location] | None:
         """Return the address and the place in a culprit's own code that led to a stall.
@@ -138,21 +143,27 @@ class Symbols:
         That is its line of Python, or else its innermost frame outside libc and ROCm. It needs
         no other record. For some causes, such as reclaim, that code is only a bystander.
         """
+        return _first_own(self._culprit_frames(cause))
+
+    def _culprit_frames(self, cause: StallCause) -> Iterator[tuple[int, Location]]:
         columns = cause.user_stack, cause.user_files, cause.user_offsets, cause.user_build_ids
         frames = zip(*columns, strict=False)
         for depth, (ip, path, offset_bytes, build_id) in enumerate(frames):
             if not path.startswith("/") or is_plumbing(path):
                 continue
             if cause.python_file and _INTERPRETER.search(path):
-                return ip, Location(
-                    path=path,
-                    function=cause.python_function,
-                    file=cause.python_file,
-                    line=cause.python_line,
+                yield (
+                    ip,
+                    Location(
+                        path=path,
+                        function=cause.python_function,
+                        file=cause.python_file,
+                        line=cause.python_line,
+                    ),
                 )
+                return
             call_offset = offset_bytes - 1 if depth else offset_bytes  # before a return address
-            return ip, self.locate_in_file(path, call_offset, build_id or None, cause.time_ns)
-        return None
+            yield ip, self.locate_in_file(path, call_offset, build_id or None, cause.time_ns)
 
     def locate_in_file(
         self, path: str, offset_bytes: int, build_id: str | None, time_ns: int | None
@@ -264,6 +275,16 @@ class Symbols:
             self._note(f"cannot name the code in {path}: {doubt}")
             return None
         return version
+
+
+def _first_own(frames: Iterator[tuple[int, Location]]) -> tuple[int, Location] | None:
+    """Pass over the templates from system headers, unless the stack has nothing else."""
+    innermost = None
+    for ip, location in frames:
+        if not is_system_header(location.file):
+            return ip, location
+        innermost = innermost or (ip, location)
+    return innermost
 
 
 def _time(mapping: Mapping) -> int:
