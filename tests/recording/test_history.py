@@ -214,3 +214,23 @@ def test_several_cores_give_the_same_report_as_one(tmp_path, monkeypatch):
     for options in {}, {"since": 600, "hosts": ["b", "c"]}:
         assert report(2, **options) == report(1, **options)
     assert len(forks) == 4
+
+
+def test_the_index_does_not_keep_a_freed_buffer_alive(tmp_path, small_files):
+    memory = {"pid": 1, "tid": 1, "address": 4096}
+    found = [
+        records.Process(time_ns=START, pid=1),
+        records.Allocation(time_ns=START + S, size_bytes=1, memory="device", **memory),
+        records.Free(time_ns=START + 2 * S, **memory),
+        *(
+            records.HostActivity(time_ns=START + n * 60 * S, interval_ns=S, vmstat={})
+            for n in range(1, 99)
+        ),
+    ]
+    header = history.header("node1")
+    made = [Batch([record], header=header) for record in found]
+    made.append(Batch(header=header, end=End(time_ns=START + 6000 * S)))
+    with tracer.read(history.write_packed(tmp_path / "packed", made), since=-100) as recording:
+        assert [each.kind for each in recording.records(records.Process, records.Allocation)] == [
+            "process"
+        ]

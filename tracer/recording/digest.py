@@ -44,6 +44,7 @@ _ALWAYS = frozenset(
     }
 )
 _OF_STALLS = (records.QueueEvict, records.QueueRestore, records.StallCause)
+_OF_MEMORY = (records.Allocation, records.Free)
 _LOOKED_AT = frozenset({*_ALWAYS, *roles.CONTEXT, *_OF_STALLS})
 # The last of each of these makes a reader give up on the faults and moves that never ended.
 _OF_PAGING = (records.FaultStart, records.FaultEnd, records.MigrateStart, records.MigrateEnd)
@@ -103,7 +104,9 @@ class Digest:
         if min(times) == NO_TIME:
             rows = [row for row, time_ns in enumerate(times) if time_ns == NO_TIME]
         self._extend_range(table)
-        if roles.owner_field(table.kind) == "pid" and "tid" in fields(table.kind):
+        # An allocation that was kept without its free would seem to live on.
+        names_threads = "tid" in fields(table.kind) and table.kind not in _OF_MEMORY
+        if names_threads and roles.owner_field(table.kind) == "pid":
             pairs = zip(table.numbers("tid"), table.numbers("pid"), strict=True)
             for (tid, pid), row in dict(zip(pairs, itertools.count())).items():
                 if self._threads.get(tid) != pid:
