@@ -14,6 +14,7 @@ from support.report import BASE, HOSTILE, MIB, MS, PID, US, S, ids, process, rep
 from tracer import Gpu
 from tracer import records as r
 from tracer.records.causes import CAUSES
+from tracer.views.report import comparison, share
 
 HOGGED = (
     "workqueue: svm_range_restore_work [amdgpu] hogged CPU for >10000us 4 times, consider "
@@ -270,3 +271,36 @@ def test_an_apus_limit_is_in_the_module_that_its_driver_uses(setting, module):
     finding = only_finding(events, gpus=(Gpu(gpu_id=GPU0, architecture="gfx1151"),))
     assert f"cat /sys/module/{module}/parameters/pages_limit" in finding.advice
     assert "child" in finding.title
+
+
+@pytest.mark.parametrize(
+    ("caller", "said", "advised"),
+    [
+        ("memory_reclaim", "asked for it", "memory.reclaim"),
+        ("reclaim_high", "went over the memory.high", "raise the cgroup's memory.high"),
+        ("memory_max_write", "lowered the memory limit", "do not lower"),
+    ],
+)
+def test_reclaim_in_a_cgroup_is_not_always_its_limit(caller, said, advised):
+    stack = f"try_to_free_mem_cgroup_pages {caller}"
+    finding = only_finding(caused(S, 8 * S, "reclaim", "bash", 977, stack))
+    assert said in finding.title and advised in finding.advice
+
+
+def test_a_culprits_job_and_container_are_not_shared():
+    where = {"culprit_container": "0123456789ab", "culprit_job": "9001"}
+    report = report_on(process() + caused(S, 8 * S, "reclaim", "rsync", 977, **where))
+    assert "rsync (977) in container ID of job ID" in share.render(report)
+
+
+def test_a_proven_cause_is_not_gone_because_the_probes_were_off():
+    before = report_on(process() + caused(S, 8 * S, "madvise", "python", PID))
+    compared = comparison.to_dict(before, report_on(process() + stall(S, 8 * S)))
+    assert (compared["gone"], compared["unseen"]) == ([], ["own-call-stalls"])
+
+
+def test_a_reading_of_a_minute_is_no_evidence_on_a_second():
+    reading = r.HostActivity(time_ns=60 * S, interval_ns=60 * S, vmstat={"pswpout": 10**6})
+    report = report_on([*process(), *stall(S, S), reading], end=60 * S)
+    assert report.processes[0].longest_stalls[0].host_activity is None
+    assert "pswpout" not in report.findings[0].evidence

@@ -390,7 +390,7 @@ def test_hosts(capfd):
     assert {host for host, _ in starts(select("--host NODE1", *traces))} == {"node1.cluster"}
     assert {host for host, _ in starts(select("--host node2,node3", *traces))} == {"node2"}
     assert "nothing in the inputs is from host node3" in capfd.readouterr().err
-    with pytest.raises(InputError, match=r"host node3: they are from node1\.cluster, node10"):
+    with pytest.raises(InputError, match=r"host node3: choose .* such as node1\.cluster, node10"):
         select("--host node3", *traces)
 
 

@@ -85,7 +85,7 @@ def command(
         else:
             report = _analyse_and_draw(inputs, display.html, display)
         with summary.reader_may_leave():
-            _print(report, display)
+            _print(report, display, inputs.files)
         status = summary.judge(report, guard.conditions)
     return status
 
@@ -103,7 +103,7 @@ def _analyse_and_draw(inputs: Inputs, path: str, display: DisplayOptions) -> "an
     return report
 
 
-def _print(report: "analysis.Report", display: DisplayOptions) -> None:
+def _print(report: "analysis.Report", display: DisplayOptions, paths: list[str]) -> None:
     if display.as_json:
         tokens = json.JSONEncoder(indent=2).iterencode(report.to_dict())
         while piece := "".join(itertools.islice(tokens, _TOKENS_IN_A_WRITE)):
@@ -112,6 +112,6 @@ def _print(report: "analysis.Report", display: DisplayOptions) -> None:
     elif display.share:
         from tracer.views.report import share
 
-        write_lines(map(Line, share.render(report).splitlines()), sys.stdout)
+        write_lines(map(Line, share.render(report, paths).splitlines()), sys.stdout)
     elif display.html != "-":
         summary.print_report(report, full=display.full)

@@ -93,7 +93,7 @@ class Boot:
         return True
 
     def add(self, line: Line) -> None:
-        """Take the next line. One with no time of its own gets that of the line before."""
+        """Take the next line. One of the kernel's that has no time gets that of the line before."""
         if self._time_ns is not None:
             self._time_ns = min(self._advance(line, self._time_ns), _MAX_TIME_NS)
             self._latest_ns = max(self._latest_ns or 0, self._time_ns)
@@ -101,9 +101,11 @@ class Boot:
             return
         self.has_kept_lines = True
         wall = line.wall or (self._wall if line.delta_ns is not None else None)
+        # A job's error may have been pasted anywhere in the log.
+        is_undated = line.origin == "runtime" and line.wall is None
         self.records.append(
             KernelLog(
-                time_ns=self._shifted(self._time_ns),
+                time_ns=None if is_undated else self._shifted(self._time_ns),
                 level=line.level,
                 text=line.text,
                 stamp=wall.text if wall else None,

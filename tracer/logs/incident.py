@@ -25,6 +25,7 @@ BURST_GAP_NS = {
     "throttled": 150 * SECOND_NS,  # the driver reports at most about one a minute
     "oom-kill": 0,
     "hung-task": 10 * MINUTE_NS,  # the kernel repeats itself every two minutes
+    "driver-crash": 10 * MINUTE_NS,
     "queue-error": 10 * SECOND_NS,
 }
 IDS = tuple(BURST_GAP_NS)
@@ -206,7 +207,7 @@ class Incident:
     def description(self) -> str:
         """What happened, as a sentence without a time or a full stop. It holds outside text."""
         text = _DESCRIPTIONS[self.id](self)
-        if self.count > 1 and self.id != "slow-restore":
+        if self.count > 1 and self.id not in ("slow-restore", "ring-timeout"):
             text += f" ({self.count:,} times)"
         return text
 
@@ -215,6 +216,7 @@ _RESET_SUSPECTS = {"MES": "driver", "HWS": "driver", "RAS": "hardware", "ECC": "
 _SUSPECTS = {
     "scheduler-hang": "driver",
     "smu-hang": "driver",
+    "driver-crash": "driver",
     "svm-limit": "host",
     "runlist-oversubscribed": "job",
     "hardware-error": "hardware",
@@ -262,6 +264,8 @@ def _vm_fault(incident: Incident) -> str:
 
 def _gpu_reset(incident: Incident) -> str:
     gpu = _capital(incident.gpu)
+    if incident.cause == "GPU Hang" and incident.outcome:
+        return f"{gpu} hung, and was reset{incident.outcome}"
     if incident.cause == "GPU Hang":  # all that the runtime is told
         return f"{gpu} hung, and the driver reset it"
     cause = f" ({incident.cause})" if incident.cause else ""
@@ -270,8 +274,14 @@ def _gpu_reset(incident: Incident) -> str:
 
 def _ring_timeout(incident: Incident) -> str:
     work = f"Work of {incident.process}" if incident.process else "Work"
+    if "other_processes" in incident.facts:
+        work += " and others"
     text = f"{work} timed out on ring {incident.cause} of {incident.gpu}"
-    return f"{text}, and a reset worked" if incident.recovered else text
+    if incident.count > 1:
+        text += f" ({incident.count:,} times)"
+    if incident.recovered is None:
+        return text
+    return f"{text}, and {'a reset worked' if incident.recovered else 'resetting the ring failed'}"
 
 
 def _scheduler_hang(incident: Incident) -> str:
@@ -312,6 +322,13 @@ def _hung_task(incident: Incident) -> str:
     return f"{incident.process} was stuck in the GPU driver for over {incident.facts['seconds']} s"
 
 
+def _driver_crash(incident: Incident) -> str:
+    where = f", while running {incident.process}" if incident.process else ""
+    if incident.cause == "lockup":
+        return f"A CPU was stuck in the GPU driver for {incident.facts['seconds']} s{where}"
+    return f"The kernel crashed in the GPU driver (an oops){where}"
+
+
 _DESCRIPTIONS: dict[str, Callable[[Incident], str]] = {
     "vm-fault": _vm_fault,
     "gpu-reset": _gpu_reset,
@@ -326,5 +343,6 @@ _DESCRIPTIONS: dict[str, Callable[[Incident], str]] = {
     "throttled": lambda each: f"{_capital(each.gpu)} slowed down to stay within its limits",
     "oom-kill": _oom_kill,
     "hung-task": _hung_task,
+    "driver-crash": _driver_crash,
     "queue-error": lambda each: f"The runtime aborted a GPU queue with {each.cause}",
 }

@@ -153,6 +153,13 @@ def _differ(ours: object, theirs: object) -> bool:
     return ours is not None and theirs is not None and ours != theirs
 
 
+def is_within(earlier_ns: int | None, later_ns: int | None, limit_ns: int) -> bool:
+    """Whether one time is at most `limit_ns` after another. In a log with no times, it is."""
+    if earlier_ns is None or later_ns is None:
+        return earlier_ns == later_ns
+    return later_ns - earlier_ns <= limit_ns
+
+
 def is_same_gpu(one: Incident, other: Incident) -> bool:
     """Whether two incidents may be on the same GPU. Its partitions differ in the PCI function."""
     if one.pci_address and other.pci_address:

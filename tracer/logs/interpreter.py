@@ -4,8 +4,8 @@ A failure takes many lines, and only the first says what it is. So for each GPU 
 remembers the fault whose lines are still coming, and which incident a line that names a process
 is about. GPUs are told apart by PCI address, since their lines interleave.
 
-Two kinds of first line are held back. A fault's waits for the next line, which names its process
-and so decides its burst. A hung task's waits for a stack frame that is the driver's.
+A fault's first line is held back for the next, which names its process and so decides its burst.
+The kernel's own reports, which come with a stack, are left to `stacks.py`.
 
 A GPU that is being reset answers nothing, so the hangs and faults that it reports meanwhile are
 after-effects, and no incidents.
@@ -17,10 +17,10 @@ from typing import TypeVar
 
 import attrs
 
-from tracer.logs import patterns
+from tracer.logs import patterns, stacks
 from tracer.logs.faults import Fault
 from tracer.logs.incident import Incident, Witness
-from tracer.logs.incident_list import CLOCK_SLACK_NS, IncidentList, is_same_gpu
+from tracer.logs.incident_list import CLOCK_SLACK_NS, IncidentList, is_same_gpu, is_within
 from tracer.logs.patterns import Message, Role
 from tracer.logs.versions import BootFacts
 from tracer.records import KernelLog
@@ -32,7 +32,6 @@ _T = TypeVar("_T")
 MAX_GPUS = 256
 MAX_UNEXPLAINED = 10
 _FAULTS_KEPT = 2
-_MAX_STACK_LINES = 64
 
 # How long after a failure the driver's clean-up can still be its after-effect.
 AFTERMATH_NS = MINUTE_NS
@@ -53,6 +52,7 @@ _RESET_SOURCES = {
 _FACTS = ("block", "buffer", "hot", "resuming", "seconds", "total", "vram_lost")
 _ALARMING = re.compile(
     r"(?i)\b(?:error|fail(?:ed|ure)?|fault|fatal|timeout|timed out|illegal)\b|_FAULT"
+    r"|^WARNING: |skipped device|needs recovery"
 )
 _DISPLAY = re.compile(
     r"(?i)dm_|dmub|dmcub|\bdcn?\d*_|crtc|flip_done|REG_WAIT|edid|hdcp|displ|\bdp_"
@@ -72,9 +72,13 @@ class _OpenFault:
 
 @attrs.define
 class Unexplained:
-    """The driver's lines that sound like trouble and match no pattern: a count, and the first."""
+    """The driver's lines that sound like trouble and match no pattern: a count, and the first.
+
+    `has_kernel_crash` says that the kernel had an oops or a lockup, in the driver or elsewhere.
+    """
 
     count: int = 0
+    has_kernel_crash: bool = False
     lines: list[str] = attrs.field(factory=list)
 
 
@@ -90,8 +94,8 @@ class Interpreter:
         self._faults: dict[str | None, _OpenFault] = {}
         self._latest: dict[str | None, Incident] = {}  # by GPU; the most recent is last
         self._addresses: set[str] = set()  # of the GPUs that the driver has spoken of
-        self._hung_task: Incident | None = None
-        self._stack_lines = self._recorded = 0
+        self._stacks = stacks.StackReader(incidents, witness)
+        self._recorded = 0
 
     def add(self, line: KernelLog) -> None:
         """Take in the next line."""
@@ -104,12 +108,12 @@ class Interpreter:
             self._note_unmatched(line)
         elif message.pattern.role is Role.VERSION:
             self._boot.add(message.fields)
+        elif message.pattern.id in stacks.IDS:
+            self._add_stack_line(message, line)
         elif message.pattern.role is Role.PROCESS:
             self._name_process(message, line)
         elif message.pattern.id == "vm-fault":
             self._add_fault_line(message, line)
-        elif message.pattern.id == "hung-task":
-            self._add_hung_task_line(message, line)
         else:
             self.flush()
             self._faults.pop(address, None)
@@ -145,16 +149,19 @@ class Interpreter:
 
     def _record(self, draft: Incident, known: Incident | None, occurrences: int) -> Incident:
         incident = self._incidents.record(draft, self._witness, known, occurrences)
-        self._recorded += 1
-        if incident.place_in_log is None and self._witness.channel != "runtime":
-            incident.place_in_log = draft.time_ns or 0, self._recorded
+        self._note_place(incident, draft.time_ns)
         _put_last(self._latest, draft.pci_address, incident)
         return incident
+
+    def _note_place(self, incident: Incident, time_ns: int | None) -> None:
+        self._recorded += 1
+        if incident.place_in_log is None and self._witness.channel != "runtime":
+            incident.place_in_log = time_ns or 0, self._recorded
 
     def _add_fault_line(self, message: Message, line: KernelLog) -> None:
         role, address = message.pattern.role, message.pci_address
         fault = self._faults.get(address)
-        if fault and not _is_within(fault.draft.time_ns, line.time_ns, _LONGEST_FAULT_NS):
+        if fault and not is_within(fault.draft.time_ns, line.time_ns, _LONGEST_FAULT_NS):
             fault = None
         if role is Role.OCCURS or fault is None or fault.details.repeats(message.fields):
             self._close_fault(address)
@@ -187,7 +194,7 @@ class Interpreter:
         reset = self._reset_under_way(fault.draft)
         if reset and reset.recovered is False and self._witness.channel != "runtime":
             time_ns = fault.draft.time_ns
-            if time_ns is not None and _is_within(reset.end_ns, time_ns, CLOCK_SLACK_NS):
+            if time_ns is not None and is_within(reset.end_ns, time_ns, CLOCK_SLACK_NS):
                 fault.incident = reset  # the reset pulled the memory from under it
                 return
         known = self._incidents.find(fault.draft, self._witness)
@@ -220,8 +227,10 @@ class Interpreter:
         elif latest and latest.id == "ring-timeout":
             if latest.pid is None:
                 _take_process(latest, message.fields)
-                latest.keep_line(line.text)
-                self._incidents.changed[latest] = None
+            elif int(message.fields["pid"]) not in (0, latest.pid):
+                latest.facts["other_processes"] = "yes"
+            latest.keep_line(line.text)
+            self._incidents.changed[latest] = None
         else:  # a paste that begins inside a fault; only the fault's next line makes it count
             self._close_fault(address)
             held = _OpenFault(self._draft(message, line), Fault(), [line.text], is_proven=False)
@@ -232,23 +241,12 @@ class Interpreter:
             return next(reversed(self._latest.values()), None)
         return self._latest.get(address) or self._latest.get(None)
 
-    def _add_hung_task_line(self, message: Message, line: KernelLog) -> None:
-        if message.pattern.role is Role.OCCURS:
-            self._hung_task, self._stack_lines = self._draft(message, line), 0
-            self._hung_task.facts["seconds"] = message.fields["seconds"]
-            self._hung_task.keep_line(line.text)
-            return
-        task = self._hung_task
-        self._stack_lines += 1
-        if task is None or self._stack_lines > _MAX_STACK_LINES:
-            return
-        if not _is_within(task.time_ns, line.time_ns, 2 * SECOND_NS):
-            return
-        known = self._incidents.find(task, self._witness)
-        incident = self._record(task, known, 1 if self._stack_lines == 1 else 0)
-        incident.facts["seconds"] = task.facts["seconds"]
-        incident.facts.setdefault("function", message.fields["function"])
-        incident.keep_line(line.text)
+    def _add_stack_line(self, message: Message, line: KernelLog) -> None:
+        if message.pattern.id == "driver-crash" and message.pattern.role is not Role.PROCESS:
+            self._unexplained.has_kernel_crash = True
+        incident = self._stacks.add(message, line, self._draft(message, line))
+        if incident:
+            self._note_place(incident, incident.time_ns)
 
     def _add_other(self, message: Message, line: KernelLog) -> None:
         draft, role = self._draft(message, line), message.pattern.role
@@ -269,12 +267,16 @@ class Interpreter:
         else:
             known = self._incidents.find_reset_under_way(draft, self._witness)
         if known is None and role is Role.DETAIL:
+            self._note_unmatched(line)
             return
         incident = self._record(draft, known, 1 if role is Role.OCCURS else 0)
         incident.keep_line(line.text)
         incident.facts.update(
             (name, message.fields[name]) for name in _FACTS if name in message.fields
         )
+        if draft.id == "ring-timeout" and role in (Role.OCCURS, Role.FAILED):
+            # Only the last timeout of a burst says how it ended.
+            incident.recovered = False if role is Role.FAILED else None
         if role is Role.RECOVERED or "recovered" in message.fields:
             incident.recovered = True
         if draft.id == "gpu-reset":
@@ -297,7 +299,7 @@ class Interpreter:
         hang = self._latest.get(None)
         if hang is None or hang.id not in _HANGS or hang.pci_address or hang.recovered:
             return
-        if _is_within(hang.end_ns, line.time_ns, CLOCK_SLACK_NS):
+        if is_within(hang.end_ns, line.time_ns, CLOCK_SLACK_NS):
             hang.pci_address = reset.pci_address
             self._incidents.changed[hang] = None
 
@@ -322,11 +324,13 @@ class Interpreter:
             for id_ in _FAILURES
             for incident in self._incidents.near(id_, draft.time_ns)[:MAX_UNEXPLAINED]
             if is_same_gpu(incident, draft)
-            and _is_within(incident.end_ns, draft.time_ns, AFTERMATH_NS)
+            and is_within(incident.end_ns, draft.time_ns, AFTERMATH_NS)
         ]
         return max(recent, key=lambda incident: incident.number, default=None)
 
     def _note_unmatched(self, line: KernelLog) -> None:
+        if line.text.startswith("WARNING: "):  # which has a stack of its own
+            self._stacks.end()
         if _ALARMING.search(line.text) and not _DISPLAY.search(line.text):
             self._unexplained.count += 1
             lines = self._unexplained.lines
@@ -340,20 +344,13 @@ def finish_reset(incidents: IncidentList, reset: Incident, witness: Witness) -> 
     ended = [reset]
     for id_ in _HANGS:
         for hang in incidents.near(id_, reset.end_ns):
-            if is_same_gpu(hang, reset) and _is_within(hang.end_ns, reset.time_ns, AFTERMATH_NS):
+            if is_same_gpu(hang, reset) and is_within(hang.end_ns, reset.time_ns, AFTERMATH_NS):
                 hang.recovered = True
                 incidents.changed[hang] = None
                 ended.append(hang)
     for incident in ended:
         if witness in incident.witnesses:
             incident.witnesses[witness].is_over = True
-
-
-def _is_within(earlier_ns: int | None, later_ns: int | None, limit_ns: int) -> bool:
-    """Whether one time is at most `limit_ns` after another. In a log with no times, it is."""
-    if earlier_ns is None or later_ns is None:
-        return earlier_ns == later_ns
-    return later_ns - earlier_ns <= limit_ns
 
 
 def _take_process(incident: Incident, fields: dict[str, str]) -> None:

@@ -13,7 +13,7 @@ Three steps follow each other.
 
 from collections.abc import Iterator, Sequence
 
-from tracer.logs import patterns, spellings
+from tracer.logs import patterns, spellings, stacks
 from tracer.logs.boots import Boot, starts_boot
 from tracer.logs.lines import line_at, lines_with, skip_blank_lines
 from tracer.logs.patterns import Pattern, Role
@@ -39,12 +39,13 @@ _RANKS = {id(pattern): rank for rank, pattern in enumerate(patterns.KERNEL)}
 class KernelText:
     """Takes blocks of whole lines.
 
-    `recognised` says that this is a kernel log or has the runtime's messages, and `has_content`
-    that some line of it was worth keeping.
+    `has_content` says that some line was worth keeping.
     """
 
     def __init__(self, name: str, beside: Sequence[Header]) -> None:
-        self.recognised = self.has_content = False
+        self.has_content = False
+        self._has_likely_line = self._has_sure_line = False
+        self._kernel_lead = 0  # the lines with a kernel's prefix, less those with none
         self._name, self._beside = name, beside
         self._close_looks_left = CLOSE_LOOK_LINES
         self._last_unread: bytes | None = None
@@ -55,6 +56,14 @@ class KernelText:
         self._boots: dict[str | None, Boot] = {}  # the open one of each host
         self._boots_begun = self._waiting = 0
         self._ready: list[Batch] = []
+
+    @property
+    def recognised(self) -> bool:
+        """Whether this is a kernel log, or has the runtime's messages.
+
+        A job may also begin a line with a time in brackets, but not most of its lines.
+        """
+        return self._has_sure_line or (self._has_likely_line and self._kernel_lead > 0)
 
     @property
     def is_waiting(self) -> bool:
@@ -95,28 +104,36 @@ class KernelText:
             return
         line.is_kept = self._is_worth_keeping(line)
         if not line.is_kept and line.origin not in ("kernel", "boot"):
+            self._kernel_lead -= 1
             return
         # A line like the kernel's first is also in /proc/version, and proves nothing by itself.
         if line.origin != "boot" and not (line.origin == "bare" and starts_boot(line)):
-            self.recognised = True
+            self._has_likely_line = True
+            self._has_sure_line |= line.is_kept or line.host is not None
+            self._kernel_lead += 1
             self.has_content |= line.is_kept
         self._has_runtime_line |= line.origin == "runtime"
         lacks_keyword = line.is_kept and not any(word in line.text for word in _KEYWORD_TEXTS)
-        if lacks_keyword or line.delta_ns is not None:
+        is_crash = line.message is not None and line.message.pattern.id == "driver-crash"
+        if lacks_keyword or is_crash or line.delta_ns is not None:
             self._close_looks_left = CLOSE_LOOK_LINES
         self._order(line)
 
     def _is_worth_keeping(self, line: Line) -> bool:
-        is_weak = line.message is not None and line.message.pattern.role in _WEAK_ROLES
+        pattern = line.message.pattern if line.message else None
+        is_weak = pattern is not None and (
+            pattern.role in _WEAK_ROLES or pattern.id == "driver-crash"
+        )
         if line.origin == "runtime":
             return self._has_runtime_line or not is_weak
         if line.origin == "kernel":
             return line.message is not None or patterns.is_from_driver(line.text)
+        is_likely = self._has_likely_line
         if patterns.pci_address(line.text) or line.text.startswith("amdgpu: "):
-            return line.message is not None or self.recognised or line.text.startswith("amdgpu ")
+            return line.message is not None or is_likely or line.text.startswith("amdgpu ")
         if line.message and "command_line" in line.message.fields:
             return "BOOT_IMAGE=" in line.text or "root=" in line.text  # and so not a job's own
-        return line.message is not None and (self.recognised or not is_weak or starts_boot(line))
+        return line.message is not None and (is_likely or not is_weak or starts_boot(line))
 
     def _order(self, line: Line) -> None:
         if self._is_reversed is False:
@@ -133,7 +150,9 @@ class KernelText:
 
     def _release(self) -> None:
         held, self._held = self._held, []
-        for line in reversed(held) if self._is_reversed else held:
+        if self._is_reversed:
+            held.reverse()
+        for line in _kernel_first(held):
             self._place(line)
 
     def _place(self, line: Line) -> None:
@@ -188,10 +207,28 @@ class KernelText:
             if line and line.origin == "kernel":
                 self._order(line)
         if self._is_reversed is None:
-            self._is_reversed = self._votes < 0
+            self._is_reversed = self._votes < 0 or (not self._votes and _is_upside_down(self._held))
         self._release()
         self._finish_boots(complete=complete)
         yield from self.take()
+
+
+def _kernel_first(lines: list[Line]) -> list[Line]:
+    """A paste may begin with the job's error, and that belongs to the boot which follows it."""
+    for number, line in enumerate(lines):
+        if line.origin == "kernel":
+            return [line, *lines[:number], *lines[number + 1 :]]
+        if line.origin != "runtime" or line.wall is not None:
+            break
+    return lines
+
+
+def _is_upside_down(lines: list[Line]) -> bool:
+    """Whether these are a stack, and then the line that it belongs under."""
+    known = [line.message.pattern for line in lines if line.message]
+    if not known or known[0].role is not Role.FRAME:
+        return False
+    return known[-1].role is Role.OCCURS and known[-1].id in stacks.IDS
 
 
 def _vote(first: Line, second: Line) -> int:

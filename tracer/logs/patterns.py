@@ -24,7 +24,7 @@ class Role(enum.Enum):
     RECOVERED = enum.auto()
     FAILED = enum.auto()  # the recovery did
     PROCESS = enum.auto()  # names the process of the message before it
-    FRAME = enum.auto()  # a stack frame or work item of the driver, under a hung task
+    FRAME = enum.auto()  # a stack frame or work item of the driver, under a hung task or a crash
     VERSION = enum.auto()  # a boot line, whose groups are versions
 
 
@@ -44,11 +44,12 @@ class Pattern:
 
 @attrs.frozen
 class Message:
-    """A line that matched. `fields` are the pattern's groups that took part."""
+    """A line that matched. `fields` are the pattern's groups that took part, up to `end`."""
 
     pattern: Pattern
     pci_address: str | None
     fields: dict[str, str]
+    end: int
 
 
 _PCI = r"[0-9a-f]{4,8}:[0-9a-f]{2}:[0-9a-f]{2}\.[0-7]"
@@ -169,7 +170,8 @@ _HANGS = (
         Role.OCCURS,
         r"ring (?P<ring>[\w.]{1,32}) timeout, (?:(?P<recovered>but soft recovered)|(?:last )?sig)",
     ),
-    Pattern("ring-timeout", Role.DETAIL, r"Starting [\w.]+ ring reset|Ring [\w.]+ reset fail"),
+    Pattern("ring-timeout", Role.DETAIL, r"Starting [\w.]+ ring reset"),
+    Pattern("ring-timeout", Role.FAILED, r"Ring (?P<ring>[\w.]{1,32}) reset fail"),
     Pattern("ring-timeout", Role.RECOVERED, r"Ring (?P<ring>[\w.]{1,32}) reset succe"),
     Pattern(
         "ring-timeout",
@@ -183,6 +185,30 @@ _HANGS = (
         r"SMU: I'm not done with your previous command|SMU: No response|SMU is in hanged state",
     ),
     Pattern("smu-hang", Role.FOLLOWS, r"Failed to export SMU\w* metrics table"),
+)
+
+# The kernel's own reports. They are about the GPU only if a frame of the driver's follows.
+_WITH_STACKS = (
+    Pattern(
+        "driver-crash",
+        Role.OCCURS,
+        r"BUG: (?:kernel NULL pointer|unable to handle)|kernel BUG at ",
+        "oops",
+    ),
+    Pattern("driver-crash", Role.SHOWS, r"Oops: |general protection fault[,:] ", "oops"),
+    Pattern(
+        "driver-crash",
+        Role.OCCURS,
+        rf"(?:NMI )?watchdog: BUG: soft lockup - CPU#\d+ stuck for (?P<seconds>{_NUMBER})s! "
+        rf"\[(?P<name>.{{1,32}}):(?P<pid>{_NUMBER})\]",
+        "lockup",
+    ),
+    Pattern(
+        "driver-crash",
+        Role.PROCESS,
+        rf"CPU: \d+ (?:UID: \d+ )?PID: (?P<pid>{_NUMBER}) Comm: (?P<name>.{{1,32}}?) "
+        r"(?:Kdump|Not tainted|Tainted)",
+    ),
     Pattern(
         "hung-task",
         Role.OCCURS,
@@ -192,7 +218,7 @@ _HANGS = (
     Pattern(
         "hung-task",
         Role.FRAME,
-        r"(?:Workqueue: \S+ )?(?P<function>[\w.]{1,80})"
+        r"(?:Workqueue: \S+ |R?IP: (?:0010:)?)?(?:\[<[0-9a-f]+>\] )?(?P<function>[\w.]{1,80})"
         r"(?:\+0x[0-9a-f]+/0x[0-9a-f]+)? \[amdgpu[ \]]",
     ),
 )
@@ -258,7 +284,8 @@ _HARDWARE = (
     Pattern(
         "hardware-error",
         Role.SHOWS,
-        r"device lost from bus|SMU: (?:bus error for message|response:0xFFFFFFFF)",
+        r"device lost from bus|SMU: (?:bus error for message|response:0xFFFFFFFF)"
+        r"|Unable to change power state from \w+ to D0, device inaccessible",
         "lost",
     ),
     Pattern(
@@ -320,7 +347,7 @@ RUNTIME = (
     Pattern("queue-error", Role.OCCURS, r"Queue aborting with (?P<cause>status: 0x[0-9a-f]{1,8})"),
     Pattern(None, Role.PROCESS, r"Kernel Name: (?P<kernel>\S.{0,200})"),
 )
-KERNEL = (*_FAULTS, *_RESETS, *_HANGS, *_LIMITS, *_HARDWARE, *_BOOT)
+KERNEL = (*_FAULTS, *_RESETS, *_HANGS, *_WITH_STACKS, *_LIMITS, *_HARDWARE, *_BOOT)
 
 # Every line that matters holds one of these, unless somebody has cut the driver's prefixes off.
 KERNEL_KEYWORDS = (
@@ -329,6 +356,8 @@ KERNEL_KEYWORDS = (
     b"[TTM]",
     b"Killed process",
     b"INFO: task",
+    b" BUG",
+    b"Oops: ",
     b"hogged CPU",
     b"AER: ",
     b"Linux version",
@@ -347,7 +376,7 @@ def match(text: str) -> Message | None:
     for pattern in KERNEL:
         found = pattern.regex.match(text, start)
         if found:
-            return Message(pattern, prefixes["pci"], _fields(found))
+            return Message(pattern, prefixes["pci"], _fields(found), found.end())
     return None
 
 
@@ -356,7 +385,7 @@ def match_runtime(text: str) -> Message | None:
     for pattern in RUNTIME:
         found = pattern.regex.search(text, 0, MAX_TEXT)
         if found:
-            return Message(pattern, None, _fields(found))
+            return Message(pattern, None, _fields(found), found.end())
     return None
 
 

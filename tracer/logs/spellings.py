@@ -42,6 +42,10 @@ _BOOT_MARK = re.compile(r"-- (?:Boot [0-9a-f]{32}|Reboot) --")
 _RUNTIME_START = re.compile(
     r"Memory access fault|HW Exception|(?:Queue (?:\w{1,18} )?)?aborting with|Kernel Name: "
 )
+_RUNTIME_END = re.compile(r"\.|: .{0,160}?code: 0x[0-9a-f]{1,8}")
+_LOGGER_LEVEL = re.compile(r"\b(?:DEBUG|INFO|WARN|WARNING|ERROR)\b")
+# A time zone, or a part of the time.
+_NOT_A_HOST = re.compile(r"UTC|MSK|[A-Z]{2,4}T|\d+(?:\.\d+){0,2}")
 
 
 @attrs.define(kw_only=True)
@@ -80,7 +84,12 @@ def parse(raw: bytes) -> Line | None:
     line.text = line.text[: patterns.MAX_TEXT]
     if line.origin == "runtime":
         line.message = patterns.match_runtime(line.text)
-        return line if line.message else None
+        if line.message is None:
+            return None
+        # Other output of the job may share the line, and is none of our business.
+        rest = _RUNTIME_END.match(line.text, line.message.end)
+        line.text = line.text[: rest.end() if rest else line.message.end]
+        return line
     line.message = patterns.match(line.text)
     return line
 
@@ -119,7 +128,7 @@ def _from_syslog(text: str) -> Line | None:
     if not tag:
         return None
     prefix = text[: tag.start()]
-    if _OTHER_TAG.search(prefix + " "):
+    if _OTHER_TAG.search(prefix + " ") or _LOGGER_LEVEL.search(prefix):
         return None  # another program's line that happens to hold the word
     line = Line(origin="kernel", text=text[tag.end() :], wall=find_wall_time(prefix))
     monotonic = _SECONDS.search(prefix)
@@ -141,7 +150,7 @@ def _from_syslog(text: str) -> Line | None:
 def _host(prefix: str) -> str | None:
     """Return the word after the time in a syslog prefix, unless it is the time's own zone."""
     found = _HOST_AT_END.search(prefix)
-    if not found or re.fullmatch(r"[A-Z]{3,4}|[\d.]+", found[1]):
+    if not found or _NOT_A_HOST.fullmatch(found[1]):
         return None
     return found[1]
 

@@ -23,7 +23,7 @@ from tracer.errors import InputError, OutputError
 from tracer.kfd.pairing import Pairers
 from tracer.recording import paths as naming
 from tracer.recording.events import FileReader, Needs, Tally, first_header, needs_nothing
-from tracer.recording.merge import with_hosts, without_overlaps
+from tracer.recording.merge import with_hosts, with_stderr_in_its_boot, without_overlaps
 from tracer.recording.selection import Selection
 from tracer.records.batch import Batch, PairedBatch
 from tracer.records.header import Header, trace_key
@@ -268,7 +268,10 @@ class Inputs:
         recordings = [path for path in paths if path in self._recordings]
         batches = self._reader.read(recordings, tally, needs)
         if texts:
-            batches = itertools.chain(with_hosts(self._texts(texts, tally)), batches)
+            from_texts = with_hosts(self._texts(texts, tally))
+            if not self._recordings:  # or else each text has been given its place beside those
+                from_texts = with_stderr_in_its_boot(from_texts)
+            batches = itertools.chain(from_texts, batches)
         return batches
 
     def _texts(self, paths: list[str], tally: Tally) -> Iterator[Batch]:

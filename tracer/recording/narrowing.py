@@ -141,7 +141,9 @@ class Selector:
             return
         remedy = "none names a host; leave out --host"
         if self._hosts_seen:
-            remedy = f"they are from {', '.join(list(self._hosts_seen)[:_MAX_NAMES])}"
+            remedy = (
+                f"choose from their hosts, such as {', '.join(list(self._hosts_seen)[:_MAX_NAMES])}"
+            )
         names = " or ".join(sorted(self.selection.hosts))
         raise InputError(f"nothing in the inputs is from host {names}", remedy=remedy)
 
@@ -153,7 +155,8 @@ class Selector:
             if not any(is_same_host(name, host) for host in self._hosts_seen):
                 lines.append(f"nothing in the inputs is from host {name}: check its spelling")
         if not self.matched:
-            lines.append("nothing in the inputs matches: widen --since and --until, or check --pid")
+            also = ", or check --pid" if self.selection.pids else ""
+            lines.append(f"nothing in the inputs matches: widen --since and --until{also}")
         return lines
 
     def needs(self, header: Header, min_ns: int, max_ns: int) -> bool:
@@ -251,7 +254,8 @@ class Selector:
             return self._span.last_unix_ns - offset_ns - moment.ns
         if offset_ns is None or moment.origin == "midnight":
             raise InputError(
-                f"{header.settings.get('file', 'an input')} has no wall-clock time",
+                f"{header.settings.get('file', 'an input')} has no wall-clock time with a year "
+                "and a time zone",
                 remedy="give times as durations from its start, such as 90s",
             )
         return moment.ns - offset_ns

@@ -237,7 +237,8 @@ class Window:
     def _is_match(self, kind: type[Record]) -> bool:
         if kind in roles.CONTEXT:
             return False
-        return self._owners is None or roles.owner_field(kind) is not None
+        may_name_them = kind is records.KernelLog or roles.owner_field(kind) is not None
+        return self._owners is None or may_name_them
 
     def _is_early(self, table: Table) -> Mask:
         times = arrays.raw(table, "time_ns")

@@ -3,6 +3,7 @@
 docs/logs.md gives the source of every remedy. Where no cause is established, the text says so.
 """
 
+import re
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -47,11 +48,9 @@ _TAKE_OUT = (
     "Take {gpus} out of service, read its error counts with amd-smi metric --ecc, and have its "
     "hardware checked by the vendor."
 )
-_LOCKUP_TIMEOUT = (
-    "If the work is merely long, split it, or boot with amdgpu.lockup_timeout=60000 (in ms): "
-    "Linux 7.3 allows compute work 2 s, where 6.12 allowed 60 s. If it never ends, look for an "
-    "endless loop in the shader."
-)
+_ENDLESS = "If it never ends, look for an endless loop in the shader."
+_LAST_PATIENT_KERNEL = (6, 12)  # that we know to allow compute work 60 s
+_SDMA_REGRESSION_KERNEL = (6, 18)
 
 
 def advise(situation: Situation) -> Advice:
@@ -60,6 +59,28 @@ def advise(situation: Situation) -> Advice:
     if incident.id in _FIXED:
         return _FIXED[incident.id]
     return _RULES[incident.id](situation)
+
+
+def _kernel_release(versions: Versions) -> tuple[int, int] | None:
+    found = re.match(r"(\d{1,3})\.(\d{1,3})", versions.kernel or "")
+    return (int(found[1]), int(found[2])) if found else None
+
+
+def _time_limit_remedy(situation: Situation) -> str:
+    """Suggest a limit of 60 s only to those who may have a shorter one."""
+    limit = situation.versions.parameters.get("amdgpu.lockup_timeout")
+    release = _kernel_release(situation.versions)
+    is_compute = (situation.incident.cause or "").startswith("comp")
+    if limit is not None:
+        way = f"raise amdgpu.lockup_timeout, which is {limit} (in ms)"
+    elif is_compute and release is not None and release <= _LAST_PATIENT_KERNEL:
+        way = "boot with amdgpu.lockup_timeout (in ms) above this kernel's 60 s for compute work"
+    else:
+        way = (
+            "boot with amdgpu.lockup_timeout=60000 (in ms): Linux 7.3 allows compute work 2 s, "
+            "where 6.12 allowed 60 s"
+        )
+    return f"If the work is merely long, split it, or {way}. {_ENDLESS}"
 
 
 def _vm_fault(situation: Situation) -> Advice:
@@ -120,6 +141,9 @@ def _walker_error(unit: str | None, versions: Versions) -> Advice:
     )
     if unit == COMMAND_PROCESSOR and _has_bad_mes(versions):
         return Advice(meaning, _REPLACE_MES)
+    release = _kernel_release(versions)
+    if unit != COMMAND_PROCESSOR and release is not None and release < _SDMA_REGRESSION_KERNEL:
+        return Advice(meaning, f"{_UPDATE}. {_REPORT}")
     if unit == COMMAND_PROCESSOR:
         known = "MES firmware 0x83 is reported to do this, where 0x80 did not"
     else:
@@ -160,7 +184,9 @@ def _gpu_reset(situation: Situation) -> Advice:
     cause = incident.cause or ""
     meaning = "The contents of its memory were lost." if "vram_lost" in incident.facts else ""
     if origin is not None:
-        remedy = "The reset was how the driver recovered, so fix the failure that came before it."
+        remedy = (
+            "A reset is how the driver tries to recover, so fix the failure that came before it."
+        )
     elif "MES" in cause or "HWS" in cause:
         meaning += " The GPU's scheduler never answered the driver, which is not the job's fault."
         remedy = _scheduler_remedy(situation)
@@ -169,7 +195,7 @@ def _gpu_reset(situation: Situation) -> Advice:
         remedy = _TAKE_OUT
     elif "job hang" in cause:
         meaning += " Work on the GPU ran past the driver's time limit."
-        remedy = _LOCKUP_TIMEOUT
+        remedy = _time_limit_remedy(situation)
     elif "user trigger" in cause:
         remedy = "Somebody asked for this reset, as with amd-smi reset."
     elif any(witness.channel in ("kernel", "file") for witness in incident.witnesses):
@@ -191,7 +217,7 @@ def _ring_timeout(situation: Situation) -> Advice:
     return Advice(
         "Work that went through the kernel (graphics, Vulkan or a copy) ran past the driver's time "
         "limit. Why is not established, and the process that is named may be a bystander.",
-        _LOCKUP_TIMEOUT,
+        _time_limit_remedy(situation),
     )
 
 
@@ -286,6 +312,10 @@ _FIXED = {
     "oom-kill": Advice(
         "Memory that a GPU uses cannot be swapped out, and on an APU all of it is the host's.",
         "Use less host memory, or raise the limit of the job's container or allocation.",
+    ),
+    "driver-crash": Advice(
+        "Nothing that a job does should be able to cause this, so it is a bug in the driver.",
+        f"Reboot, since the kernel cannot be trusted after it. {_UPDATE}. {_REPORT}",
     ),
     "hung-task": Advice(
         "It was waiting for the GPU, or for a lock in the driver. The cause is not established.",

@@ -31,6 +31,7 @@ _CAUSED_BY = {
     "smu-hang": ("hardware-error",),
     "gpu-reset": ("vm-fault", "hardware-error", "smu-hang", "scheduler-hang", "ring-timeout"),
     "hung-task": ("hardware-error", "smu-hang", "scheduler-hang", "ring-timeout", "gpu-reset"),
+    "driver-crash": ("hardware-error", "smu-hang", "scheduler-hang", "ring-timeout", "gpu-reset"),
 }
 _ORIGINS = {
     "vm-fault": "the forbidden memory access",
@@ -45,6 +46,7 @@ _CONSEQUENCES = {
     "ring-timeout": "work on it timed out",
     "smu-hang": "its power firmware stopped answering",
     "hung-task": "a process got stuck in the driver",
+    "driver-crash": "the driver crashed or locked up",
 }
 
 
@@ -63,12 +65,30 @@ def find(facts: Facts) -> Iterator[Finding]:
                 continue
             advice = advise(Situation(case.incident, case.origin, case.context, case.host.versions))
             groups.setdefault((case.host.host, case.incident.id, advice), []).append(case)
-    for (_, _, advice), cases in sorted(groups.items(), key=lambda group: _rank(group[1][0])):
+    for (_, _, advice), cases in sorted(groups.items(), key=lambda group: _rank(group[1])):
         yield _finding(cases, advice)
 
 
-def _rank(case: Case) -> tuple[bool, bool]:
-    return not case.incident.is_fatal, case.origin is not None
+def _rank(cases: Sequence[Case]) -> tuple[bool, bool, bool, bool]:
+    """The worst story leads, and among equals the earliest."""
+    first = cases[0]
+    stories = [each for case in cases for each in (case.incident, *case.consequences)]
+    return (
+        not first.incident.is_fatal,
+        first.origin is not None,
+        not any(map(_needs_a_reboot, stories)),
+        all(map(_spared_the_gpu, stories)),
+    )
+
+
+def _needs_a_reboot(incident: Incident) -> bool:
+    if incident.id == "gpu-reset":
+        return incident.recovered is False
+    return incident.id in ("smu-hang", "driver-crash") or incident.cause == "lost"
+
+
+def _spared_the_gpu(incident: Incident) -> bool:
+    return incident.id == "oom-kill" or (incident.id == "ring-timeout" and bool(incident.recovered))
 
 
 def _cases(facts: Facts, machine: Machine, story: HostStory) -> list[Case]:
@@ -178,7 +198,7 @@ def _resets_title(resets: Sequence[Incident], gpus: int) -> str:
 
 def _reset_words(reset: Incident) -> str:
     if reset.cause == "GPU Hang":
-        return "the GPU hung, and was reset"
+        return f"the GPU hung, and was reset{reset.outcome}"
     return f"the GPU was reset{reset.outcome}"
 
 

@@ -3,6 +3,7 @@
 import os
 from collections import Counter
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import attrs
 import numpy as np
@@ -111,9 +112,7 @@ class Proofs:
                 advice.append(stall_remedies.ON_REQUEST)
             return advice
         if cause.cause == "reclaim":
-            is_limit = "try_to_free_mem_cgroup_pages" in functions
-            other = stall_remedies.RAISE_LIMIT if is_limit else stall_remedies.FREE_MEMORY
-            return [stall_remedies.RECLAIM, other]
+            return [stall_remedies.RECLAIM, _why_reclaim(functions).remedy]
         if cause.cause == "vram":
             return [stall_remedies.vram(host)]
         if cause.cause not in stall_remedies.OF_CAUSE:
@@ -169,7 +168,7 @@ class Proofs:
             place = _place(sites[0]) if sites else ""
             if len(sites) > 1:
                 place += " and elsewhere"
-            return f"stopped itself {times}, for {cost}, by {_OWN_DEEDS[cause.cause]}{place}"
+            return f"stopped itself {times}, for {cost}, by {_own_deed(cause)}{place}"
         who = self._culprit(cause)
         if len(culprits) > 1:
             who += f" and {plural(len(culprits) - 1, 'other')}"
@@ -206,11 +205,7 @@ class Proofs:
             elif _is_requested(functions):
                 deed = "asked for it"
         elif cause.cause == "reclaim":
-            deed = "took its pages"
-            if "try_to_free_mem_cgroup_pages" in functions:
-                deed = f"reached the memory limit of {'its' if who == 'it' else 'their'} cgroup"
-            elif "try_to_free_pages" in functions:
-                deed = "needed memory when the host had none free"
+            deed = _why_reclaim(functions).deed.format(whose="its" if who == "it" else "their")
         return f"by {cause_words.label(cause.cause)}: {who} {deed}"
 
     def _proof(self, charges: list[Charge]) -> str:
@@ -276,6 +271,53 @@ class Proofs:
             f"{phrase} ({plural(count, 'time')})" for phrase, count in counts.most_common(MAX_NAMED)
         ]
         return f"What kept it stopped: {wording.listing(phrases)}." if phrases else ""
+
+
+class _Reclaim(NamedTuple):
+    functions: tuple[str, ...]
+    deed: str
+    remedy: str
+
+
+# The first that matches wins, because all but the last go through try_to_free_mem_cgroup_pages.
+_RECLAIMS = (
+    _Reclaim(
+        ("memory_reclaim", "user_proactive_reclaim"),
+        "asked for it, by writing to memory.reclaim",
+        stall_remedies.STOP_RECLAIMING,
+    ),
+    _Reclaim(
+        ("memory_max_write", "memory_high_write"),
+        "lowered the memory limit of a cgroup",
+        stall_remedies.KEEP_LIMIT,
+    ),
+    _Reclaim(
+        ("reclaim_high", "mem_cgroup_handle_over_high", "__mem_cgroup_handle_over_high"),
+        "went over the memory.high of {whose} cgroup",
+        stall_remedies.RAISE_HIGH,
+    ),
+    _Reclaim(
+        ("try_to_free_mem_cgroup_pages",),
+        "reached the memory limit of {whose} cgroup",
+        stall_remedies.RAISE_LIMIT,
+    ),
+    _Reclaim(
+        ("try_to_free_pages",),
+        "needed memory when the host had none free",
+        stall_remedies.FREE_MEMORY,
+    ),
+)
+
+
+def _why_reclaim(functions: frozenset[str]) -> _Reclaim:
+    matching = (kind for kind in _RECLAIMS if not functions.isdisjoint(kind.functions))
+    return next(matching, _Reclaim((), "took its pages", stall_remedies.FREE_MEMORY))
+
+
+def _own_deed(cause: StallCause) -> str:
+    if cause.cause == "munmap" and "do_mmap" in functions_in(cause.kernel_stack):
+        return "mapping over its memory with mmap"
+    return _OWN_DEEDS[cause.cause]
 
 
 def _is_requested(functions: frozenset[str]) -> bool:

@@ -15,6 +15,9 @@ RECLAIM = (
 )
 FREE_MEMORY = "Or free host memory."
 RAISE_LIMIT = "Or raise the cgroup's memory.max, or run the other work outside it."
+RAISE_HIGH = "Or raise the cgroup's memory.high, or run the other work outside it."
+KEEP_LIMIT = "Or do not lower the cgroup's limit while the job runs."
+STOP_RECLAIMING = "Or stop whatever writes to the cgroup's memory.reclaim."
 PROACTIVE = "To stop only kcompactd's proactive runs, run sysctl vm.compaction_proactiveness=0."
 ON_REQUEST = "Or stop whatever writes to /proc/sys/vm/compact_memory."
 KHUGEPAGED = (

@@ -24,6 +24,8 @@ MAX_COUNTERS = 256
 MAX_RISE = 2**48  # a counter that claims more in one reading is not believed
 # A counter may rise a moment before the eviction that it leads to.
 LEAD_NS = 20_000_000
+# Readings that reach this far beyond an interval say nothing about what happened in it.
+MAX_OVERHANG_NS = 30 * 10**9
 
 # The counters that are kept over time, because they could explain a stall.
 # The two that end in _ are sums over kswapd, direct reclaim, zones and so on.
@@ -149,4 +151,8 @@ class Memory:
             self._sums = _Sums(np.maximum.accumulate(rows[:, _START]), rows[:, _END].copy(), sums)
         firsts = np.searchsorted(self._sums.ends, starts - LEAD_NS, "right")
         stops = np.maximum(np.searchsorted(self._sums.starts, ends, "right"), firsts)
+        if len(self._sums.ends):
+            last = len(self._sums.ends) - 1
+            spans = self._sums.ends[(stops - 1).clip(0)] - self._sums.starts[firsts.clip(0, last)]
+            stops = np.where(spans > ends - starts + MAX_OVERHANG_NS, firsts, stops)
         return firsts, stops, self._sums.sums

@@ -185,6 +185,11 @@ class HostIncidents(Fold):
     def quiet_summary(self, facts: "Facts") -> str | None:
         stories = self.stories.values()
         complaints = sum(story.incidents.unexplained.count for story in stories)
+        if any(story.incidents.unexplained.has_kernel_crash for story in stories):
+            return (
+                "The kernel log shows no GPU fault, hang or reset, but the kernel crashed or "
+                "locked up, with no sign of the GPU driver in its stack."
+            )
         if complaints:
             return (
                 "The kernel log shows no GPU fault, hang or reset that we know, but has "

@@ -24,6 +24,8 @@ MAX_NOTICES = 100
 NO_DRIVER_TOPICS = ("no_gpu", "no_access")
 COVERAGE_TOPIC = "coverage"
 
+_READING_TOPICS = ("log", "torch")
+_SAID_ON_READING = "This was noticed while the inputs were read."
 _MAX_KINDS_SHOWN = 12
 # The kinds that totals are made of.
 _COUNTED = frozenset(kind.kind for kind in (*kfd.KINDS, *runtime.KINDS))
@@ -97,7 +99,8 @@ class Losses(Fold):
             said.add("runtime_death")
         for notice in self.notices:
             if notice.topic not in said:
-                yield wording.note("notice", wording.sentence(notice.text), wording.SAID_EARLIER)
+                when = _SAID_ON_READING if notice.topic in _READING_TOPICS else wording.SAID_EARLIER
+                yield wording.note("notice", wording.sentence(notice.text), when)
 
     def _add_lost(self, chunk: Chunk) -> None:
         for lost in chunk.table.records():

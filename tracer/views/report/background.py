@@ -64,7 +64,7 @@ def scope(report: Report, *, with_command: bool = True) -> str:
     """Return what was traced, in a line."""
     hosts = report.hosts
     if not hosts:
-        return "No trace"
+        return "No traced time was selected"
     names = {host.host for host in hosts}
     where = plural(len(names), "host") if len(names) > 1 else hosts[0].host
     if is_only_logs(report):

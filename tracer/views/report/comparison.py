@@ -163,6 +163,10 @@ def _could_have_seen(id_: str, before: Report, after: Report) -> bool:
         return bool(after.hosts) and all(host.kernel_log_read for host in after.hosts)
     if _may_have_lost(after, _PAGING if id_ in _PAGING_FINDINGS else ("stalls",)):
         return False
+    # What the kernel's probes found cannot be seen again without them.
+    proven_ns = sum(f.cost_ns or 0 for f in before.findings if f.id == id_ and f.proven)
+    if proven_ns and 2 * _unproven_ns(after) >= proven_ns:
+        return False
     # The first trace found it without the kinds of event that it left out, so those do not matter.
     not_needed = {
         figure
@@ -171,6 +175,14 @@ def _could_have_seen(id_: str, before: Report, after: Report) -> bool:
         for figure in spot.figures
     }
     return all(not_needed.issuperset(spot.figures) for spot in after.blind_spots)
+
+
+def _unproven_ns(report: Report) -> int:
+    """Return the time in stalls of which the kernel named no cause."""
+    return sum(
+        (process.stalled_ns or 0) - sum(cause.stalled_ns for cause in process.causes)
+        for process in report.processes
+    )
 
 
 def _may_have_lost(report: Report, needs: Sequence[str]) -> bool:
@@ -226,6 +238,8 @@ def _summary(before: Report, after: Report) -> str:
         sentences += (f"In the {which} trace: {reason}." for reason in reasons)
     if fates.unseen and after.losses:
         sentences.append("The second trace lost events.")
+    if fates.unseen and _unproven_ns(after) and any(found.proven for found in before.findings):
+        sentences.append("The second trace has stalls with no proven cause: record it as root.")
     return " ".join(sentences)
 
 

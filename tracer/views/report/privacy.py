@@ -10,12 +10,13 @@ import contextlib
 import getpass
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from tracer.analysis.report.results import Report
 
 HOST, USER, PATH, ARGUMENT = "HOST", "USER", "PATH", "ARGUMENT"
+ID = "ID"
 
 # Names that identify nobody, and that our own sentences and the kernel's need.
 _GENERIC_NAMES = {
@@ -34,6 +35,7 @@ _SHELL_SEPARATORS = re.compile(r"""[\s"'=,;:&|<>()]+""")
 
 _PATH = r"""(?<![\w/.~-]) (?<!http:) (?<!https:) (?:~[\w.-]*)? /+ [\w.] [^\s"'`,;()<>\[\]]*"""
 _MAIL_ADDRESS = r"(?<![\w.+-]) [\w.+-]{1,64} @ \w[\w.-]*"
+_JOB_OR_CONTAINER = r"(?<=\bjob\ ) \d[\w+-]* | (?:(?<=\bjob\ )|(?<=\bcontainer\ )) [0-9a-f]{12,}"
 # The start of a word that a finding shortened.
 _SHORTENED = r"(?<![\w.-]) [\w.-]{4,200}? (?=\.\.\.)"
 _SYSTEM_PATH = re.compile(
@@ -51,9 +53,9 @@ _NOT_QUOTED = frozenset(
 
 
 class Scrubber:
-    """Removes the private details of one report from any text."""
+    """Removes the private details of one report, and the names of its `files`, from any text."""
 
-    def __init__(self, report: Report) -> None:
+    def __init__(self, report: Report, files: Iterable[str] = ()) -> None:
         fields = list(_texts(report.to_dict()))
         quoted = [text for name, text in fields if name not in _NOT_QUOTED]
         quoted += (note.title for note in report.notes if note.id == "notice")
@@ -63,9 +65,12 @@ class Scrubber:
         for argument in _arguments(report):
             if not _PLAIN_WORD.fullmatch(argument) or argument in all_quoted:
                 self._hide(argument, ARGUMENT)
-        for _, text in fields:
+        for file in files:
+            if file.lower() in all_quoted and not _PLAIN_WORD.fullmatch(file) and file != "-":
+                self._hidden[file.lower()] = PATH
+        for name, text in fields:
             # A path that is a whole field is known to its end, even if it has spaces.
-            if text.startswith("/") and " " in text:
+            if text.startswith("/") and " " in text and name not in _NOT_QUOTED:
                 self._hide(text, _without_folders(text))
             for user in _HOME.findall(text):
                 self._hide(user.rstrip("."), USER)
@@ -112,12 +117,14 @@ class Scrubber:
         return re.compile(
             rf"(?P<whole_path>{'|'.join(whole_paths)}) | (?P<path>{_PATH})"
             rf"| (?P<mail>{_MAIL_ADDRESS}) | (?P<word>{'|'.join(words)})"
-            rf"| (?P<shortened>{_SHORTENED})",
+            rf"| (?P<id>{_JOB_OR_CONTAINER}) | (?P<shortened>{_SHORTENED})",
             re.VERBOSE | re.IGNORECASE,
         )
 
     def _replace(self, found: re.Match[str]) -> str:
         text = found[0]
+        if found["id"]:
+            return ID
         if found["mail"]:
             return f"{USER}@{HOST}"
         if found["word"]:

@@ -28,28 +28,29 @@ _NO_VERSIONS = (
     "kernel log that starts at the boot has the kernel's, the driver's and the firmware's."
 )
 _CLOSING = (
-    "Made by `kfd-tracer report --share`. HOST, USER, PATH and ARGUMENT stand for host names, "
-    "user names, private folders and the command's arguments."
+    "Made by `kfd-tracer report --share`. HOST, USER, PATH, ARGUMENT and ID stand for host names, "
+    "user names, private paths, the command's arguments, and jobs or containers."
 )
 
 
-def render(report: Report) -> str:
+def render(report: Report, files: Iterable[str] = ()) -> str:
     """Return the findings, the incidents, the versions and the log lines that matter.
 
     Host names, user names, private paths and the command's arguments are removed wherever they
-    appear. Names of programs, functions and GPU kernels stay.
+    appear, and so are the names of the input `files`. Names of programs, functions and GPU kernels
+    stay.
     """
-    return "\n\n".join(_Document(report).blocks()) + "\n"
+    return "\n\n".join(_Document(report, files).blocks()) + "\n"
 
 
 class _Document:
     """All text goes through `_clean`, ours included, because findings quote the outside."""
 
-    def __init__(self, report: Report) -> None:
+    def __init__(self, report: Report, files: Iterable[str]) -> None:
         # Jobs and containers are a site's own business, and say nothing about a bug.
         processes = tuple(attrs.evolve(p, job=None, container=None) for p in report.processes)
         self._report = attrs.evolve(report, processes=processes)
-        self._scrub = Scrubber(report)
+        self._scrub = Scrubber(report, files)
 
     def blocks(self) -> Iterator[str]:
         report = self._report
