@@ -98,12 +98,12 @@ def _nulls(field: Field, length: int) -> Column:
 
 
 def _join(field: Field, parts: list[Any]) -> Any:
+    if field.form not in ("object", "text"):
+        return b"".join(parts)
     if all(isinstance(part, Counts) for part in parts):
         return Counts.join(parts)
     if field.form == "object":
         return list(chain.from_iterable(unpack(field, part) for part in parts))
-    if field.form != "text":
-        return b"".join(parts)
     if all(part.names == parts[0].names for part in parts):
         return Texts(b"".join(part.codes for part in parts), parts[0].names)
     return pack(field, [name for part in parts for name in unpack(field, part)])
@@ -190,11 +190,13 @@ class Table:
         if len(tables) == 1:
             return tables[0]
         kind = tables[0].kind
-        columns = {
-            name: _join(field, [table.column(name) for table in tables])
-            for name, field in fields(kind).items()
-            if any(name in table.given for table in tables)
-        }
+        columns = {}
+        for name, field in fields(kind).items():
+            parts = [table.given.get(name) for table in tables]
+            if None not in parts:
+                columns[name] = _join(field, parts)
+            elif parts.count(None) < len(parts):
+                columns[name] = _join(field, [table.column(name) for table in tables])
         return cls(kind, sum(table.length for table in tables), columns)
 
     def values(self, name: str) -> list[Any]:
