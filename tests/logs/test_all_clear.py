@@ -135,3 +135,47 @@ def test_sharing_leaves_out_the_files_name_and_the_rest_of_the_jobs_line(tmp_pat
     shared = cli("report", "--share", "jsmith.err", "kernel.log", cwd=tmp_path).stdout
     assert STDERR in shared and "PATH was taken to be from" in shared
     assert "jsmith" not in shared and "node17" not in shared
+
+
+@pytest.mark.parametrize(
+    "first",
+    [
+        "general protection fault, probably for non-canonical address 0xdead01: 0000 [#1] SMP",
+        "divide error: 0000 [#1] PREEMPT SMP NOPTI",
+        "watchdog: Watchdog detected hard LOCKUP on cpu 3",
+        "rcu: INFO: rcu_preempt self-detected stall on CPU",
+        "BUG: scheduling while atomic: python/4242/0x00000002",
+        "",
+    ],
+)
+@pytest.mark.parametrize("noise", [0, 3000])
+def test_no_stack_of_the_drivers_gets_an_all_clear(tmp_path, first, noise):
+    story = at(0, *["usb 1-1: new device"] * noise) + at(1, first, FRAME, FRAME)
+    report = report_on_text(tmp_path, k.dmesg(story))
+    is_known = "[#1]" in first or (not noise and ("LOCKUP" in first or "rcu" in first))
+    assert ids(report) == ["driver-crash"] * is_known
+    assert is_known or "has 1 other complaint" in report.summary
+
+
+def test_a_ring_that_could_not_be_reset_and_a_gpu_that_could(tmp_path):
+    begin = "GPU reset begin!"
+    story = driver(1, RING, "Ring comp_1.1.0 reset failed", begin, begin, "GPU reset(1) succeeded!")
+    report = report_on_text(tmp_path, k.dmesg(story))
+    assert report.summary.endswith(
+        "resetting the ring failed; then the GPU was reset, and recovered."
+    )
+    assert report.hosts[0].resets == 1
+
+
+def test_two_logs_of_one_boot_count_once(tmp_path):
+    paths = [k.save(tmp_path, k.journal(k.crash(5)), name) for name in ("a.log", "b.log")]
+    assert len(k.report_on_files(*paths).incidents) == 3
+
+
+@pytest.mark.parametrize(("date", "resets"), [("15T08:00:01", 1), ("20T08:00:01", 2)])
+def test_a_dated_hang_in_the_stderr_is_only_the_reset_of_its_own_time(tmp_path, date, resets):
+    lines = {0: "GPU reset begin!", 2: "GPU reset(1) succeeded!"}
+    prefix = "2027-01-15T08:00:0{}+00:00 node1 kernel: amdgpu " + PCI + ": amdgpu: "
+    log = k.save(tmp_path, "".join(f"{prefix.format(s)}{text}\n" for s, text in lines.items()))
+    stderr = k.save(tmp_path, f"2027-01-{date}+00:00 {HANG}\n", "job.err")
+    assert [host.resets for host in k.report_on_files(stderr, log).hosts] == [resets]

@@ -11,7 +11,7 @@ from tracer import files
 from tracer.export import csv, jsonl_bulk
 from tracer.export.derived import with_derived_rows
 from tracer.recording.inputs import Inputs
-from tracer.recording.merge import with_hosts
+from tracer.recording.texts import with_hosts
 from tracer.records import Record, derived
 from tracer.records.batch import Batch
 from tracer.records.roles import LOSS

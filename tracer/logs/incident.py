@@ -279,9 +279,8 @@ def _ring_timeout(incident: Incident) -> str:
     text = f"{work} timed out on ring {incident.cause} of {incident.gpu}"
     if incident.count > 1:
         text += f" ({incident.count:,} times)"
-    if incident.recovered is None:
-        return text
-    return f"{text}, and {'a reset worked' if incident.recovered else 'resetting the ring failed'}"
+    endings = {"worked": ", and a reset worked", "failed": ", and resetting the ring failed"}
+    return text + endings.get(incident.facts.get("ring_reset", ""), "")
 
 
 def _scheduler_hang(incident: Incident) -> str:
@@ -325,7 +324,8 @@ def _hung_task(incident: Incident) -> str:
 def _driver_crash(incident: Incident) -> str:
     where = f", while running {incident.process}" if incident.process else ""
     if incident.cause == "lockup":
-        return f"A CPU was stuck in the GPU driver for {incident.facts['seconds']} s{where}"
+        how_long = f" for {incident.facts['seconds']} s" if "seconds" in incident.facts else ""
+        return f"A CPU was stuck in the GPU driver{how_long}{where}"
     return f"The kernel crashed in the GPU driver (an oops){where}"
 
 

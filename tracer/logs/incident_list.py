@@ -68,8 +68,11 @@ class IncidentList:
         found = []
         for reset in self.near(draft.id, draft.time_ns, LONGEST_RESET_NS):
             told = reset.witnesses.get(witness)
-            # The kernel says once that a reset begins, but the runtime says so in each process.
+            # The runtime says so in each process. Older kernels do for each ring that timed out,
+            # and then go on with only the first.
             may_repeat = draft.sequence is not None or witness.channel == "runtime"
+            if witness.channel != "event" and "begun" in reset.facts:
+                may_repeat |= "failed" not in reset.facts and draft.time_ns is not None
             if told and (told.is_over or not may_repeat):
                 continue
             if (draft.time_ns is None or reset.time_ns is None) and not told:

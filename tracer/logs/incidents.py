@@ -220,8 +220,9 @@ class Incidents:
                 del self._doubtful[incident]
 
     def _fold_into_twin(self, untimed: Incident) -> None:
+        is_from_stderr = all(witness.channel == "runtime" for witness in untimed.witnesses)
         for twin in self._list.near(untimed.id, None):
-            if twin.time_ns is None or untimed.time_ns is not None:
+            if untimed.time_ns is not None or (twin.time_ns is None and not is_from_stderr):
                 continue
             if untimed.id == "gpu-reset":
                 is_twin = is_same_gpu(twin, untimed)

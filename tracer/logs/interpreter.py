@@ -52,7 +52,7 @@ _RESET_SOURCES = {
 _FACTS = ("block", "buffer", "hot", "resuming", "seconds", "total", "vram_lost")
 _ALARMING = re.compile(
     r"(?i)\b(?:error|fail(?:ed|ure)?|fault|fatal|timeout|timed out|illegal)\b|_FAULT"
-    r"|^WARNING: |skipped device|needs recovery"
+    r"|^WARNING: |skipped device|device wedged|timer expired|buffer overflow"
 )
 _DISPLAY = re.compile(
     r"(?i)dm_|dmub|dmcub|\bdcn?\d*_|crtc|flip_done|REG_WAIT|edid|hdcp|displ|\bdp_"
@@ -247,6 +247,8 @@ class Interpreter:
         incident = self._stacks.add(message, line, self._draft(message, line))
         if incident:
             self._note_place(incident, incident.time_ns)
+        elif message.pattern.role is Role.FRAME and self._stacks.begins_stray_stack(line):
+            self._note_complaint(line)
 
     def _add_other(self, message: Message, line: KernelLog) -> None:
         draft, role = self._draft(message, line), message.pattern.role
@@ -274,10 +276,10 @@ class Interpreter:
         incident.facts.update(
             (name, message.fields[name]) for name in _FACTS if name in message.fields
         )
-        if draft.id == "ring-timeout" and role in (Role.OCCURS, Role.FAILED):
-            # Only the last timeout of a burst says how it ended.
-            incident.recovered = False if role is Role.FAILED else None
-        if role is Role.RECOVERED or "recovered" in message.fields:
+        has_recovered = role is Role.RECOVERED or "recovered" in message.fields
+        if draft.id == "ring-timeout":
+            _advance_ring(incident, role, has_recovered=has_recovered)
+        if has_recovered:
             incident.recovered = True
         if draft.id == "gpu-reset":
             self._advance_reset(incident, role, line)
@@ -330,12 +332,28 @@ class Interpreter:
 
     def _note_unmatched(self, line: KernelLog) -> None:
         if line.text.startswith("WARNING: "):  # which has a stack of its own
-            self._stacks.end()
-        if _ALARMING.search(line.text) and not _DISPLAY.search(line.text):
+            self._stacks.begin_other(line)
+        if _ALARMING.search(line.text):
+            self._note_complaint(line)
+
+    def _note_complaint(self, line: KernelLog) -> None:
+        if not _DISPLAY.search(line.text):
             self._unexplained.count += 1
             lines = self._unexplained.lines
             if len(lines) < MAX_UNEXPLAINED and line.text not in lines:
                 lines.append(line.text)
+
+
+def _advance_ring(timeout: Incident, role: Role, *, has_recovered: bool) -> None:
+    """Note how the ring's own reset went. Of a burst, only the last one counts."""
+    if role is Role.OCCURS:
+        timeout.recovered = None
+        timeout.facts.pop("ring_reset", None)
+    if role is Role.FAILED:
+        timeout.recovered = False
+        timeout.facts["ring_reset"] = "failed"
+    elif has_recovered:
+        timeout.facts.setdefault("ring_reset", "worked")
 
 
 def finish_reset(incidents: IncidentList, reset: Incident, witness: Witness) -> None:

@@ -192,10 +192,19 @@ _WITH_STACKS = (
     Pattern(
         "driver-crash",
         Role.OCCURS,
-        r"BUG: (?:kernel NULL pointer|unable to handle)|kernel BUG at ",
+        r"BUG: (?:kernel NULL pointer|unable to handle)|kernel BUG at |Unable to handle kernel ",
         "oops",
     ),
-    Pattern("driver-crash", Role.SHOWS, r"Oops: |general protection fault[,:] ", "oops"),
+    # Every kind of oops has a line such as "divide error: 0000 [#1]".
+    Pattern("driver-crash", Role.SHOWS, r"[\w ,:-]{1,100}: [0-9a-f]{4,16} \[#\d+\]", "oops"),
+    Pattern(
+        "driver-crash",
+        Role.OCCURS,
+        r"(?:(?:NMI )?watchdog: )?(?:CPU\d+: )?Watchdog detected hard LOCKUP"
+        r"|(?:rcu: )?INFO: rcu_\w+ (?:self-)?detected stalls? on CPU",
+        "lockup",
+    ),
+    Pattern("driver-crash", Role.DETAIL, r"Kernel panic - not syncing"),
     Pattern(
         "driver-crash",
         Role.OCCURS,
@@ -218,7 +227,7 @@ _WITH_STACKS = (
     Pattern(
         "hung-task",
         Role.FRAME,
-        r"(?:Workqueue: \S+ |R?IP: (?:0010:)?)?(?:\[<[0-9a-f]+>\] )?(?P<function>[\w.]{1,80})"
+        r"(?:Workqueue: \S+ |R?IP: (?:0010:)?|pc : )?(?:\[<[0-9a-f]+>\] )?(?P<function>[\w.]{1,80})"
         r"(?:\+0x[0-9a-f]+/0x[0-9a-f]+)? \[amdgpu[ \]]",
     ),
 )
@@ -357,7 +366,7 @@ KERNEL_KEYWORDS = (
     b"Killed process",
     b"INFO: task",
     b" BUG",
-    b"Oops: ",
+    b" [#",
     b"hogged CPU",
     b"AER: ",
     b"Linux version",

@@ -23,10 +23,19 @@ class StackReader:
         self._incidents, self._witness = incidents, witness
         self._draft: Incident | None = None
         self._frames = 0
+        self._other_stack: KernelLog | None = None  # the start of one that is of no incident
 
-    def end(self) -> None:
-        """Note that any frames from here on belong to something else."""
-        self._draft = None
+    def begin_other(self, line: KernelLog) -> None:
+        """Note that the frames from here on belong to something else, such as a warning."""
+        self._draft, self._other_stack = None, line
+
+    def begins_stray_stack(self, line: KernelLog) -> bool:
+        """Whether a frame that `add` did not take is the first of a stack with no first line."""
+        other = self._other_stack
+        if self._draft or (other and is_within(other.time_ns, line.time_ns, _LONGEST_NS)):
+            return False
+        self._other_stack = line
+        return True
 
     def add(self, message: Message, line: KernelLog, draft: Incident) -> Incident | None:
         """Take a line of one of `IDS`. Return its incident, once the driver is seen in it."""

@@ -23,8 +23,9 @@ from tracer.errors import InputError, OutputError
 from tracer.kfd.pairing import Pairers
 from tracer.recording import paths as naming
 from tracer.recording.events import FileReader, Needs, Tally, first_header, needs_nothing
-from tracer.recording.merge import with_hosts, with_stderr_in_its_boot, without_overlaps
+from tracer.recording.merge import without_overlaps
 from tracer.recording.selection import Selection
+from tracer.recording.texts import with_hosts, with_stderr_in_its_boot, without_repeated_lines
 from tracer.records.batch import Batch, PairedBatch
 from tracer.records.header import Header, trace_key
 from tracer.records.kfd import SPANS
@@ -61,6 +62,7 @@ class Inputs:
     ) -> None:
         named = [os.fspath(path) for path in paths]
         self.files = naming.distinct(naming.find_files(named))
+        self._passed_over = naming.kernel_logs_passed_over(named, self.files)
         self.narrowed = bool(selection)
         self.dispensable = _dispensable(self.files, set(named))
         sizes = [_size(path, may_be_gone=path in self.dispensable) for path in self.files]
@@ -100,6 +102,8 @@ class Inputs:
         if len(self.problems) > MAX_PROBLEMS:
             more = plural(len(self.problems) - MAX_PROBLEMS, "more problem")
             lines.append(f"and {more} in the inputs")
+        for path in self._passed_over[:MAX_PROBLEMS]:
+            lines.append(f"a folder stands for its recordings, so {path} was not read: name it too")
         if self._tally.copies:
             lines.append("a trace is in the inputs twice, and is counted once")
         return lines + (self.selector.warnings if self.selector else [])
@@ -268,7 +272,7 @@ class Inputs:
         recordings = [path for path in paths if path in self._recordings]
         batches = self._reader.read(recordings, tally, needs)
         if texts:
-            from_texts = with_hosts(self._texts(texts, tally))
+            from_texts = with_hosts(without_repeated_lines(self._texts(texts, tally)))
             if not self._recordings:  # or else each text has been given its place beside those
                 from_texts = with_stderr_in_its_boot(from_texts)
             batches = itertools.chain(from_texts, batches)

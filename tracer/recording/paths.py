@@ -1,6 +1,7 @@
 """Which files some paths stand for, and in what order to read them."""
 
 import errno
+import glob
 import os
 import re
 from collections.abc import Hashable, Iterable
@@ -16,6 +17,7 @@ _RECORDING = re.compile(rf".*\.msgpack{_COMPRESSED}", re.DOTALL)
 _LOG_NAME = r"(?:.*\.(?:log|txt|raw)|(?:.*/)?(?:syslog|messages|dmesg))"
 _LOG = re.compile(_LOG_NAME + _COMPRESSED, re.DOTALL)
 _JOB_OUTPUT = re.compile(rf".*\.(out|err){_COMPRESSED}", re.DOTALL)
+_KERNEL_LOG = re.compile(r"kern(el)?\b|dmesg|journal")
 _ROTATED = re.compile(rf"({_LOG_NAME})\.([0-9]{{1,4}})(?:\.(?:zst|gz|xz|bz2))?", re.DOTALL)
 FLIGHT_SUFFIX = r"\.(?P<number>[0-9]{8,18})\.[0-9]{8}T[0-9]{6}Z\.msgpack\.zst"
 _FLIGHT = re.compile(rf"(?P<recorder>(?:.*/)?flight\.[^/]*){FLIGHT_SUFFIX}", re.DOTALL)
@@ -78,6 +80,15 @@ def find_files(paths: Iterable[StrPath]) -> list[str]:
     for log in logs.values():
         ordered += sorted(log, key=lambda file: -_Rotation.of(file).age)
     return ordered
+
+
+def kernel_logs_passed_over(named: Iterable[str], chosen: Iterable[str]) -> list[str]:
+    """Return the files directly in the `named` folders that look like kernel logs, by name."""
+    folders = [path for path in named if os.path.isdir(path)]
+    patterns = (os.path.join(glob.escape(folder), "*") for folder in folders)
+    found = {path for pattern in patterns for path in glob.glob(pattern)}
+    logs = {path for path in found if _KERNEL_LOG.match(os.path.basename(path))}
+    return sorted(filter(os.path.isfile, logs - set(chosen)))
 
 
 def distinct(paths: Iterable[str]) -> list[str]:

@@ -114,14 +114,25 @@ def _about_fault(case: Case) -> Iterator[str]:
     is_stranger = incident.pid is not None and incident.pid not in case.machine.lives
     if is_stranger and case.host.command:
         yield "That process is not known to be part of the recorded job."
-    if incident.address is not None and incident.pid in case.machine.lives:
-        life = case.facts.state.processes.holder(case.machine, incident.pid, incident.time_ns)
-        allocations = case.facts.fold(Allocations)
-        place = allocations.place(life, incident.address, incident.time_ns, case.facts)
-        if place:
-            yield f"The address is {place}."
+    place = _place_of_fault(case)
+    if place:
+        yield f"The address is {place}."
     if case.context.unmaps and incident.time_ns is not None:
         yield _unmaps(case, case.context.unmaps, incident.time_ns)
+
+
+def _place_of_fault(case: Case) -> str | None:
+    """The runtime's message names no process, so there the address must fit only one."""
+    incident, lives = case.incident, case.machine.lives
+    if incident.address is None:
+        return None
+    pids = list(lives) if incident.pid is None else [incident.pid]
+    allocations, places = case.facts.fold(Allocations), []
+    for pid in filter(lives.__contains__, pids):
+        life = case.facts.state.processes.holder(case.machine, pid, incident.time_ns)
+        places.append(allocations.place(life, incident.address, incident.time_ns, case.facts))
+    found = list(filter(None, places))
+    return found[0] if len(found) == 1 else None
 
 
 def _unmaps(case: Case, unmaps: Unmaps, time_ns: int) -> str:

@@ -185,7 +185,13 @@ class HostIncidents(Fold):
     def quiet_summary(self, facts: "Facts") -> str | None:
         stories = self.stories.values()
         complaints = sum(story.incidents.unexplained.count for story in stories)
-        if any(story.incidents.unexplained.has_kernel_crash for story in stories):
+        has_crashed = any(story.incidents.unexplained.has_kernel_crash for story in stories)
+        if has_crashed and complaints:
+            return (
+                "The kernel crashed or locked up. The log does not show whether the GPU driver "
+                f"was the cause, but has {plural(complaints, 'complaint')} from it."
+            )
+        if has_crashed:
             return (
                 "The kernel log shows no GPU fault, hang or reset, but the kernel crashed or "
                 "locked up, with no sign of the GPU driver in its stack."
