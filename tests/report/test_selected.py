@@ -104,3 +104,16 @@ def test_diff_names_the_side_in_which_nothing_matches():
     before, after = recorded(stall(S, S), "before.msgpack"), recorded([], "after.msgpack")
     result = cli("diff", before, after, "--around", "stall", status=1)
     assert "in after.msgpack, the inputs hold no stall" in result.stderr
+
+
+def test_top_shows_every_stall_that_was_open_at_the_end():
+    events = [each for pid in range(1, 5) for each in stall(50 * S, None, pid=pid, retries=1)]
+    frame = cli("top", "--from", recorded(events, end=100 * S)).stdout
+    assert frame.count("ended in 50") >= 4
+
+
+def test_a_kernel_log_among_recordings_is_not_passed_over_in_silence(tmp_path):
+    recorded([])
+    (tmp_path / "dmesg.txt").write_text("[ 1.000000] amdgpu: GPU reset begin!\n")
+    assert "dmesg.txt was not read" in cli("report", ".").stderr
+    assert "was not read" not in cli("report", ".", "./dmesg.txt").stderr

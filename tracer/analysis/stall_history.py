@@ -20,6 +20,7 @@ from tracer.records.batch import Batch
 from tracer.records.header import Header, trace_key
 
 MAX_TRACES = 16384  # that have begun and not ended
+MAX_OPEN_SPANS = 65536  # of one trace, which is all that pairing keeps
 _LAST_ROWS = 64  # a table is nearly in time order, so its latest record is among these
 
 _start = attrgetter("start_ns")
@@ -192,6 +193,7 @@ class StallReader:
         self._processes = processes
         self._ends_ns: dict[Hashable, int] = {}  # how far each running trace has got
         self._earlier: dict[Machine, EarlierStalls] = {}
+        self._open: dict[Hashable, list[records.Stall]] = {}  # until their trace's end has come
 
     def read(self, batch: Batch) -> list[Counted]:
         """Return the stalls that ended in a batch, or that its trace's end cut off."""
@@ -204,11 +206,18 @@ class StallReader:
         if machine not in self._earlier:
             self._earlier[machine] = EarlierStalls()
         stalls = self._earlier[machine].add(batch)
-        for table in self._ends_ns, self._earlier:
+        for table in self._ends_ns, self._earlier, self._open:
             if len(table) > MAX_TRACES:
                 del table[next(iter(table))]  # type: ignore[arg-type]
         if records.Stall in batch.tables:
             stalls += batch.tables[records.Stall].records()
+        # Whoever splits a trace's last batch parts the open stalls from its end.
+        if batch.end:
+            stalls += self._open.pop(key, ())
+        elif any(stall.outcome == "open" for stall in stalls):
+            self._open.setdefault(key, []).extend(s for s in stalls if s.outcome == "open")
+            del self._open[key][MAX_OPEN_SPANS:]
+            stalls = [stall for stall in stalls if stall.outcome != "open"]
         return list(self._counted(stalls, batch.header, end_ns))
 
     def begun_earlier(self) -> Iterator[tuple[Machine, stall_counting.Retrying]]:

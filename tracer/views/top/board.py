@@ -40,6 +40,7 @@ class Row:
     subject: LiveProcess | LiveGpu
     history: History
     now_ns: int
+    born_ns: int | None = None
     observed_ns: int = 0  # for how long it both existed and was traced
     figures: Figures = attrs.field(factory=Figures)
     known: frozenset[str] = frozenset()
@@ -102,9 +103,8 @@ class Board:
                 self.newest_ns = host.now_ns
         for row in self._rows.values():
             clock = self._clocks.get(boot_key(row.subject.header))
-            row.observed_ns = (
-                clock.held_ns(row.history.start_ns, row.history.end_ns) if clock else 0
-            )
+            # A trace that is read later may have begun before the row's history does.
+            row.observed_ns = clock.held_ns(row.born_ns or 0, row.history.end_ns) if clock else 0
         held_ns: Counter[Hashable] = Counter()  # by host, over all its boots
         for key, clock in self._clocks.items():
             held_ns[self.headers[key].host or key] += clock.held_ns(clock.start_ns, clock.read_ns)
@@ -182,7 +182,7 @@ class Board:
             row = self._rows[_key(subject)] = Row(subject=subject, history=history, now_ns=now)
         if row.history.end_ns < clock.read_ns < now:
             row.history.add(clock.read_ns, row.figures)
-        row.subject, row.now_ns = subject, now
+        row.subject, row.now_ns, row.born_ns = subject, now, born_ns
         return row
 
     def _process_row(self, process: LiveProcess) -> Row:
