@@ -10,6 +10,7 @@ import trio
 
 from tracer import sources as our_sources
 from tracer.errors import CommandError, UnavailableError, from_os_error
+from tracer.files import forks
 from tracer.host import procfs
 from tracer.host.users import user_to_become
 from tracer.sources.marks import read_marks
@@ -77,7 +78,7 @@ async def open_trace(
                 yield trace
         finally:
             if os.getpid() != our_pid:
-                forked.never_clean_up(stack.pop_all())
+                forks.never_clean_up(stack.pop_all())
 
 
 def open_for_another_thread(**arguments: Any) -> contextlib.AbstractAsyncContextManager[Trace]:

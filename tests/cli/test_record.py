@@ -269,3 +269,11 @@ def test_a_pipe_loses_nothing(options):
     with tracer.read("a.msgpack.zst") as recording:
         assert [unmap.time_ns for unmap in recording.records(r.Unmap)] == list(range(100_000))
         assert ("priority" in recording.header.settings) == bool(options and native.MODULE)
+
+
+def test_a_guard_does_not_pass_a_command_that_left_its_work_running(driver):
+    job = ["sh", "-c", "sleep 100 >&- 2>&- & echo $!"]
+    options = {"env": driver.env, "start_new_session": True, "status": 4}
+    done = cli("record", "--fail-if", "stalled>1s", "--", *job, **options)
+    os.kill(int(done.stdout), signal.SIGKILL)
+    assert "stalls cannot be ruled out" in " ".join(cli("report", "trace.msgpack").stdout.split())

@@ -11,13 +11,15 @@ from itertools import pairwise
 
 import pytest
 import trio
+import trio.testing
 
 import tracer
 from support import need_program, need_root, open_fds
 from support.host import Seen, puppet, watching, write_counters
 from tracer import records, sources
+from tracer.clock import now_ns
 from tracer.errors import UnavailableError
-from tracer.host import process_table, processes, procfs, watched
+from tracer.host import process_table, processes, procfs, sampler, strays, watched
 
 
 def our_threads():
@@ -268,3 +270,29 @@ async def test_an_event_with_a_containers_own_pid_finds_its_process(kfd_proc):
             await seen.wait_for(records.ProcessCounters, pid=1, faults=pids[0])
             await seen.wait_for(records.Mapping, pid=1)
     assert seen.of(records.Process, pid=1)[0].name.startswith("python")
+
+
+async def test_an_exit_has_its_own_time_and_not_that_of_the_next_reading(kfd_proc, monkeypatch):
+    monkeypatch.setattr(sampler, "BUSY_GAP", 3600)
+    with puppet() as job:
+        write_counters(kfd_proc, job.pid, 7)
+        async with watching(all_processes=True, interval=3600) as seen:
+            await seen.wait_for(records.Process, pid=job.pid)
+            job.end()
+            await trio.testing.wait_all_tasks_blocked(0.2)
+            noticed_ns = now_ns()
+    (exit_,) = seen.of(records.ProcessExit, pid=job.pid)
+    assert exit_.time_ns < noticed_ns
+
+
+def test_a_process_that_detached_itself_may_be_the_jobs():
+    with puppet() as job, puppet() as stranger:
+        start = "['setsid', '-f', 'sh', '-c', 'echo $$; exec sleep 100 >&-']"
+        pid = int(job.do(f"import subprocess; answer = int(subprocess.check_output({start}))"))
+        try:
+            if procfs.read_stat(pid).parent != 1:
+                pytest.skip("another process than init adopts orphans here")
+            assert strays.may_be_detached_from(pid, job.pid)
+            assert not strays.may_be_detached_from(stranger.pid, job.pid)
+        finally:
+            os.kill(pid, 9)

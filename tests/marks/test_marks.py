@@ -211,3 +211,21 @@ def test_a_ring_that_the_job_overwrote_is_reported_as_loss(both_sides, written):
     writer.counters[ring.WRITTEN] = written
     (lost,) = pairer.finish(exited=True)
     assert (lost.where, lost.count) == ("marks", None)
+
+
+@pytest.mark.parametrize(
+    "next_step", ["tracer.marks.job.look_again()", "os.fork() and os._exit(bool(os.wait()[1]))"]
+)
+def test_a_job_that_closes_our_descriptors_keeps_its_own(tmp_path, next_step):
+    code = f"""
+        import os, tracer, tracer.marks.job
+        with tracer.mark("step"):
+            pass
+        os.closerange(3, 256)
+        files = [os.open(os.devnull, os.O_WRONLY) for _ in range(8)]
+        {next_step}
+        with tracer.mark("step"):
+            pass
+        assert all(os.write(fd, b"x") for fd in files)
+        """
+    assert record_job(tmp_path, code)[-1].exit_status == 0

@@ -123,3 +123,16 @@ def test_a_step_waits_for_the_worker_of_its_job_that_was_stopped():
     assert found.title.endswith("worker (pid 6) of the same job was stopped for 1.5 s of that time")
     found = finding(report_on(server + process("worker", pid=6, job="2") + stopped), "slow-step")
     assert found.title.endswith("but it was not stalled")
+
+
+def test_a_range_ends_when_its_process_dies():
+    events = process() + steps(slow=(), count=5) + [mark(2 * S, None, outcome="open", number=5)]
+    assert ids(report_on([*events, r.ProcessExit(time_ns=2 * S + 50 * MS, pid=PID)])) == []
+
+
+def test_a_step_of_a_job_with_an_untraced_worker_may_have_been_stalled():
+    worker = process("worker", pid=6, job="1", covered=False)
+    worker.append(r.ProcessCounters(time_ns=S, pid=6, gpu_id=1, evicted_ms=0))
+    launched = {"target": "command", "pid": PID, "settings": {"kfd": {"coverage": "process"}}}
+    found = finding(report_on(process(job="1") + steps() + worker, **launched), "slow-step")
+    assert found.title.endswith("whether it was stopped is not known")

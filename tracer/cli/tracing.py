@@ -16,9 +16,9 @@ from tracer.cli.job_control import JobControl, Suspension
 from tracer.cli.messages import say
 from tracer.cli.plan import Plan
 from tracer.errors import InputError, TracerError
-from tracer.host import lineage
+from tracer.host import lineage, strays
 from tracer.opening import open_trace
-from tracer.text import SECOND_NS, plural
+from tracer.text import SECOND_NS
 from tracer.trace.feed import LOGGER, Feed
 from tracer.trace.nursery import Trace, sole_error
 
@@ -30,7 +30,6 @@ _SWITCH_INTERVAL = 0.0001
 # mallopt's parameters, from malloc.h, and our values for them.
 _M_TRIM_THRESHOLD, _TRIM_BYTES = -1, 8 << 20
 _M_MMAP_THRESHOLD, _MMAP_BYTES = -3, 4 << 20
-_MAX_PIDS_SHOWN = 5
 
 
 class _Say(logging.Handler):
@@ -159,7 +158,7 @@ def run(plan: Plan, *, while_suspended: Suspension = contextlib.nullcontext) -> 
         return 128 + (plan.interrupted_by or 0)
     if running.job_control:
         running.job_control.die_as_the_command_did()
-        _mention_orphans()
+        _mention_orphans(plan.trace)
     has_problems = any(getattr(source, "problems", None) for source in plan.sources)
     if plan.strict and has_problems and not plan.failed:
         cause = "the input is cut off or damaged"
@@ -167,14 +166,10 @@ def run(plan: Plan, *, while_suspended: Suspension = contextlib.nullcontext) -> 
     return plan.trace.exit_status or int(plan.failed)
 
 
-def _mention_orphans() -> None:
+def _mention_orphans(trace: Trace) -> None:
     left = lineage.orphans()
-    if left:
-        pids = ", ".join(map(str, sorted(left)[:_MAX_PIDS_SHOWN]))
-        say(
-            f"the command left {plural(len(left), 'process', 'processes')} running ({pids}), no "
-            "longer traced: make it wait for them, or use --all"
-        )
+    if left and not any(notice.topic == strays.TOPIC for notice in trace.notices):
+        say(strays.orphans_text(left))
 
 
 def _say_all(error: BaseException) -> None:

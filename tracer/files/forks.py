@@ -31,7 +31,7 @@ def private(descriptor: _Descriptor) -> _Descriptor:
     A bare descriptor must then be closed with `close`. An object is closed as usual.
     """
     if isinstance(descriptor, int):
-        _numbers[descriptor] = _file_behind(descriptor)
+        _numbers[descriptor] = file_behind(descriptor)
     else:
         _objects.add(descriptor)
     return descriptor
@@ -48,7 +48,15 @@ def forget(fd: int) -> None:
     _numbers.pop(fd, None)
 
 
-def _file_behind(fd: int) -> tuple[int, int]:
+def never_clean_up(owner: object) -> None:
+    """Keep an object for ever. A reference would not do: Python drops those when it exits."""
+    import ctypes  # which is slow to import, and seldom needed
+
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(owner))
+
+
+def file_behind(fd: int) -> tuple[int, int]:
+    """Return what tells a descriptor's file from any other that may later get its number."""
     status = os.fstat(fd)
     return status.st_dev, status.st_ino
 
@@ -57,7 +65,7 @@ def _still_open() -> list[int]:
     fds = []
     for fd, file in _numbers.items():
         with contextlib.suppress(OSError):
-            if _file_behind(fd) == file:
+            if file_behind(fd) == file:
                 fds.append(fd)
     for owner in _objects:
         # Once closed, a file raises ValueError and a socket returns -1.
@@ -80,7 +88,7 @@ def point_at_null(fds: list[int]) -> None:
     # Closing one first leaves room to open /dev/null, even at the limit on open files.
     with contextlib.suppress(OSError):
         os.close(fds[0])
-        null = os.open(os.devnull, os.O_RDWR | os.O_CLOEXEC)
+        null = os.open(os.devnull, os.O_RDWR | os.O_CLOEXEC | os.O_NONBLOCK)
         for fd in fds:
             if fd != null:
                 os.dup2(null, fd, inheritable=False)

@@ -17,7 +17,7 @@ import os
 from collections.abc import Callable
 
 from tracer.clock import now_ns
-from tracer.host import counters, lineage, processes, procfs
+from tracer.host import counters, lineage, processes, procfs, strays
 from tracer.host.counters import DriverCounters
 from tracer.host.privileges import in_first_namespace
 from tracer.host.watched import WatchedProcess
@@ -33,6 +33,8 @@ class ProcessTable:
         self.living: dict[int, WatchedProcess] = {}  # by the pid that records carry
         self.exited: list[WatchedProcess] = []
         self.is_full = False
+        self.has_used_gpu = False  # whether any of its processes is known to have
+        self.strays: set[int] = set()  # GPU processes that may have detached from the job
         self.sees_host_pids = in_first_namespace("pid")
         self.has_counters = os.path.isdir(counters.KFD_PROC)
         self._target_pid = target
@@ -69,6 +71,8 @@ class ProcessTable:
 
     def resolve(self, number: int) -> tuple[WatchedProcess | None, list[Record]]:
         """Find the process that an event's pid or thread id means. Also return what that shows."""
+        self.has_used_gpu = True
+        self.strays.discard(number)
         watched = self.living.get(number)
         if watched and self._check_alive(watched):
             watched.uses_gpu = True
@@ -101,6 +105,8 @@ class ProcessTable:
 
     def add_worker(self, pid: int) -> WatchedProcess | None:
         """Watch a process of our own /proc that is known to use a GPU, though it may be gone."""
+        self.has_used_gpu = True
+        self.strays.discard(pid)
         watched = self._find_local(pid) or self._add_local(pid) or self._find_exited(pid)
         if watched is None and pid not in self._known_gone and processes.is_absent(pid):
             watched = WatchedProcess(pid)
@@ -189,7 +195,10 @@ class ProcessTable:
             return None
         if not self.sees_host_pids:
             return self._add(WatchedProcess(pid)) if self._target_pid is None else None
-        if pid == os.getpid() or not self._is_in_job(pid):
+        if pid == os.getpid():
+            return None
+        if not self._is_in_job(pid):
+            self._note_stranger(pid)
             return None
         if os.path.exists(f"/proc/{pid}"):
             return self._add_local(pid)
@@ -198,12 +207,18 @@ class ProcessTable:
             return None
         return self._add(WatchedProcess(pid))
 
+    def _note_stranger(self, pid: int) -> None:
+        root = self._target_pid
+        if root and len(self.strays) < MAX_PROCESSES and strays.may_be_detached_from(pid, root):
+            self.strays.add(pid)
+
     def _is_in_job(self, pid: int) -> bool:
         root = self._target_pid
         return root is None or lineage.is_descendant(pid, root) or lineage.is_orphan_of(pid, root)
 
     def _attach_counters(self, watched: WatchedProcess, sysfs_pid: int) -> None:
         if watched.gone_ns is None and not watched.counters:
+            self.has_used_gpu = True
             watched.sysfs_pid = sysfs_pid
             watched.counters = DriverCounters(f"{counters.KFD_PROC}/{sysfs_pid}")
             watched.uses_gpu = watched.records_mappings = True

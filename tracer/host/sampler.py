@@ -231,7 +231,9 @@ class Sampler:
         cpu = time.thread_time()
         until_ns = now_ns() + LAST_SWEEP_NS if last else None
         readings = self.table.sweep(everything=last, until_ns=until_ns)
-        if self._is_thrifty and self._pace.is_idle and not readings:
+        # In a job whose events may not all reach us, the counters can be all that we have.
+        is_needed = self.table.target is not None
+        if self._is_thrifty and self._pace.is_idle and not readings and not is_needed:
             gap = (time.thread_time() - cpu) / IDLE_SWEEP_SHARE
             self._sweep_due = now + min(gap, MAX_SWEEP_GAP)
         return readings

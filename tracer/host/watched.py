@@ -38,6 +38,7 @@ class WatchedProcess:
         self.counters: DriverCounters | None = None
         self.found_ns = now_ns()
         self.gone_ns: int | None = None
+        self.exited_ns: int | None = None  # when the kernel told of its exit, if it has
         self.description: Process | None = None  # the last that was sent
         self.is_over = False  # its exit has been recorded, so its number may be another's
         # False for a bystander, which another source only wants to have named.
@@ -67,7 +68,7 @@ class WatchedProcess:
                 # It cannot have outlived the start of the process that now has its pid.
                 self.gone_ns = min(now_ns(), max(holder.start_ns, self.found_ns))
             elif not holder or not holder.alive:
-                self.gone_ns = now_ns()
+                self.gone_ns = self.exited_ns or now_ns()
         return self.gone_ns is None
 
     def outline(self) -> Process:

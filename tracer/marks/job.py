@@ -18,6 +18,7 @@ from typing import Any
 import msgpack
 
 from tracer.clock import now_ns
+from tracer.files import forks
 from tracer.host import procfs
 from tracer.marks import address, ring
 
@@ -61,6 +62,7 @@ class _Tracer:
         self.name = name
         self.is_open = True
         self._connection = connection
+        self._socket_file = forks.file_behind(connection.fileno())
         # Without a ring, the tracer sees the connection close and reports that marks may be lost.
         fd = ring.create()
         try:
@@ -71,6 +73,8 @@ class _Tracer:
 
     def has_departed(self) -> bool:
         """Whether the tracer has hung up. It never sends anything else."""
+        if self._was_closed_by_job():
+            return True
         try:
             self._connection.recv(1, socket.MSG_DONTWAIT)
         except BlockingIOError:
@@ -81,9 +85,21 @@ class _Tracer:
 
     def close(self) -> None:
         self.is_open = False
+        if self._was_closed_by_job():
+            # Our numbers may be those of the job's own files by now.
+            self._connection.detach()
+            forks.never_clean_up(self.writer)
+            return
         with contextlib.suppress(OSError):
             self._connection.close()
         self.writer.close()
+
+    def _was_closed_by_job(self) -> bool:
+        """Whether the job has closed descriptors that it did not open, as a daemon does."""
+        try:
+            return forks.file_behind(self._connection.fileno()) != self._socket_file
+        except OSError:
+            return True
 
 
 class _Process:

@@ -15,19 +15,23 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 import attrs
 import trio
 
+from tracer.clock import now_ns
 from tracer.errors import UnavailableError
-from tracer.host import processes, procfs
+from tracer.host import processes, procfs, strays
 from tracer.host.sampler import Sampler, Workers
 from tracer.host.sender import Sender
-from tracer.records import ProcessExit, Record
+from tracer.host.watched import WatchedProcess
+from tracer.records import Process, ProcessExit, Record
 from tracer.records.batch import Batch
 from tracer.text import decode
 from tracer.trace.feed import Feed
+from tracer.trace.target import wait_for_exit
 
 # At the end, a thread that stays blocked in the kernel for this many seconds is left behind.
 BLOCKED_SECONDS = 1.0
 # One that is only short of CPU time gets this long.
 LAST_READINGS_SECONDS = 20.0
+MAX_EXIT_WATCHES = 128  # each takes a descriptor
 _SHORTEST_INTERVAL, _LONGEST_INTERVAL = 0.001, 3600
 _TASK_NAME_BYTES = 15
 
@@ -97,6 +101,8 @@ class _Run:
         self._failed = trio.Event()
         self._failure: Exception | None = None
         self._threads: list[_Thread] = []
+        self._exit_watchers: trio.Nursery | None = None
+        self._awaited: set[WatchedProcess] = set()
         self._sampler = Sampler(Sender(self._send, self._notice), feed.pid, interval)
         self._sampler.sees_target_only = self._sees_target_only
         self.finds_workers = self._sampler.table.has_counters and feed.pid is not None
@@ -129,10 +135,14 @@ class _Run:
                     await self._feed.wait_running()
                 finally:
                     self._start()
-                await self._failed.wait()
+                async with trio.open_nursery() as self._exit_watchers:
+                    await self._failed.wait()
+                    self._exit_watchers.cancel_scope.cancel()
             finally:
+                self._exit_watchers = None
                 with trio.CancelScope(shield=True):
                     await self._stop()
+                self._mention_strays()
                 if self._failure:
                     raise self._failure
 
@@ -225,6 +235,33 @@ class _Run:
         for exit_ in batch.records(ProcessExit):
             self._feed.peers.flush_exited(exit_.pid)
         self._feed.send_nowait(batch)
+        for process in batch.records(Process):
+            self._watch_exit(self._sampler.table.living.get(process.pid))
+
+    def _watch_exit(self, watched: WatchedProcess | None) -> None:
+        """The sampler notices an exit late, and a stall that the exit ends would seem longer."""
+        if watched is None or watched in self._awaited or len(self._awaited) >= MAX_EXIT_WATCHES:
+            return
+        if self._exit_watchers and watched.local_pid and watched.uses_gpu:
+            self._awaited.add(watched)
+            with contextlib.suppress(RuntimeError):  # the nursery is closing
+                self._exit_watchers.start_soon(self._note_exit, watched, watched.local_pid)
+
+    async def _note_exit(self, watched: WatchedProcess, pid: int) -> None:
+        await wait_for_exit(pid)
+        watched.exited_ns = now_ns()
+        self._awaited.discard(watched)
+
+    def _mention_strays(self) -> None:
+        driver, table = self._feed.peers.driver, self._sampler.table
+        if driver is None or self._feed.target.kind != "command":
+            return
+        if table.strays and self._is_limited_to_target():
+            self._feed.notice(strays.TOPIC, strays.detached_notice(table.strays))
+        if self._feed.target.exit_status is not None:
+            text = strays.left_behind_notice(has_used_gpu=table.has_used_gpu)
+            if text:
+                self._feed.notice(strays.TOPIC, text)
 
     def _notice(self, topic: str, text: str) -> None:
         self._hand_over(lambda: self._feed.notice(topic, text))

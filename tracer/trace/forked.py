@@ -10,7 +10,6 @@ merely keeps its loop as trio left it, and a test says so.
 """
 
 import contextlib
-import ctypes
 import os
 import select
 import socket
@@ -36,11 +35,6 @@ def kept_from_children(nursery: trio.Nursery) -> Iterator[None]:
         _running.pop(nursery, None)
 
 
-def never_clean_up(owner: object) -> None:
-    """Keep an object for ever. A reference would not do: Python drops those when it exits."""
-    ctypes.pythonapi.Py_IncRef(ctypes.py_object(owner))
-
-
 class _NeverRuns:
     """Stands in for a task's context, through which trio takes each of the task's steps."""
 
@@ -58,7 +52,7 @@ def _tasks_under(nursery: trio.Nursery) -> Iterator[Any]:
 
 def _abandon_tasks(nursery: Any, runner: Any) -> None:
     for task in list(_tasks_under(nursery)):
-        never_clean_up(task)
+        forks.never_clean_up(task)
         task.context, task._abort_func = _NeverRuns(), None
         runner.tasks.discard(task)
     nursery._children.clear()

@@ -47,11 +47,15 @@ class _Case(NamedTuple):
 
     @property
     def is_stalled(self) -> bool:
-        if self.stalled_ns < _LEAST_STALL_NS:
+        return self.is_held_up_by(self.stalled_ns)
+
+    def is_held_up_by(self, stalled_ns: int) -> bool:
+        """Whether so much time in stalls matters to this mark."""
+        if stalled_ns < _LEAST_STALL_NS:
             return False
-        if self.is_slow and 2 * self.stalled_ns >= self.mark.excess_ns:
+        if self.is_slow and 2 * stalled_ns >= self.mark.excess_ns:
             return True
-        return self.stalled_ns >= _STALLED_SHARE * self.mark.elapsed_ns
+        return stalled_ns >= _STALLED_SHARE * self.mark.elapsed_ns
 
     @property
     def subject(self) -> str:
@@ -152,7 +156,9 @@ def _not_stopped(cases: Sequence[_Case]) -> Finding:
     process = worst.owner.process
     advice = "Look beyond stalls: at data loading, communication between ranks, or the kernels."
     colleague, colleague_ns = _most_stopped_colleague(worst)
-    if 2 * colleague_ns >= worst.mark.excess_ns and colleague:
+    job = [other for other in worst.owner.facts.processes if _are_colleagues(worst.owner, other)]
+    unseen = [each for each in (worst.owner, *job) if not _saw_every_stall(each)]
+    if colleague and worst.is_held_up_by(colleague_ns):
         conclusion = (
             f"{colleague.who} of the same job was stopped for {format_duration(colleague_ns)} "
             "of that time"
@@ -163,9 +169,9 @@ def _not_stopped(cases: Sequence[_Case]) -> Finding:
         conclusion = "whether it was stopped is not known"
         evidence = "It lies outside the time that was traced, in part or in whole."
         advice = "Record for as long as the job runs, and widen any --since or --until."
-    elif worst.mark.report.stalled_ns is None or not _saw_every_stall(worst.owner):
+    elif unseen:
         conclusion = "whether it was stopped is not known"
-        evidence = f"Not every stall of {worst.owner.who} could be seen."
+        evidence = f"Not every stall of {unseen[0].who} could be seen."
         advice = "See the notes for what was missed, and record again."
     elif worst.stalled_ns:
         conclusion = f"it was stopped for only {format_duration(worst.stalled_ns)} of that"
@@ -217,6 +223,9 @@ def _are_colleagues(one: ProcessFacts, other: ProcessFacts) -> bool:
 
 def _saw_every_stall(owner: ProcessFacts) -> bool:
     process = owner.process
+    if not owner.facts.sees(owner.life, records.Stall):
+        # A wrapper that was not covered has no stalls to miss, but one with marks or counters may.
+        return not (process.marks or process.driver)
     if process.unmeasured_stalls or verdict.stalled_ns(process) != process.stalled_ns:
         return False
     return not owner.facts.fold(Losses).may_lack(owner.life.machine, records.QueueEvict)

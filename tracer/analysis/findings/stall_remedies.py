@@ -144,7 +144,7 @@ def how_to_prove(header: Header) -> str:
     probes = header.settings.get("causes")
     if isinstance(probes, dict):
         if probes.get("method"):
-            return "The kernel's probes were on, but did not catch these stalls."
+            return "The kernel's probes were on, but showed no cause for these stalls."
         cause, remedy = probes.get("cause"), probes.get("remedy")
         if probes.get("has_driver") and isinstance(cause, str) and isinstance(remedy, str):
             return f"The kernel's probes would prove the cause, but {cause}: {remedy}."

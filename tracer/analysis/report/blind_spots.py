@@ -141,7 +141,9 @@ def _possible_workers(trace: HeldTrace, facts: Facts) -> Finding | None:
         coverage.scope == "process" and trace in facts.fold(DriverCounters).traces_with_readings
     )
     warning = facts.fold(Losses).coverage_warnings.get(trace)
-    if was_searched or not (coverage.may_miss_workers or warning):
+    if trace in facts.fold(Losses).stray_warnings:
+        warning = facts.fold(Losses).stray_warnings[trace]
+    elif was_searched or not (coverage.may_miss_workers or warning):
         return None
     evidence = "Without root, the driver gives us only the events of the command's own process."
     if warning:

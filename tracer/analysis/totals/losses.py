@@ -11,6 +11,7 @@ from tracer.analysis.processes import Machine
 from tracer.analysis.report.results import Finding, Loss
 from tracer.analysis.totals.fold import Chunk, Fields, Fold, Handlers
 from tracer.analysis.totals.traces import HeldTrace
+from tracer.host import strays
 from tracer.records import kfd, runtime
 from tracer.text import plural
 
@@ -51,6 +52,7 @@ class Losses(Fold):
         super().__init__(state)
         self.notices: dict[records.Notice, None] = {}  # without their times
         self.coverage_warnings: dict[HeldTrace, str] = {}
+        self.stray_warnings: dict[HeldTrace, str] = {}
         self._losses: dict[_Place, Loss] = {}
         self._unknown_lines = 0
         self._first_unknown = ""
@@ -94,7 +96,7 @@ class Losses(Fold):
 
     def notice_notes(self, findings: Iterable[Finding]) -> Iterator[Finding]:
         """Yield a note for each notice that no other note, and no finding, stands for."""
-        said = {*NO_DRIVER_TOPICS, COVERAGE_TOPIC}
+        said = {*NO_DRIVER_TOPICS, COVERAGE_TOPIC, strays.TOPIC}
         if any(finding.id == "job-killed" for finding in findings):
             said.add("runtime_death")
         for notice in self.notices:
@@ -117,6 +119,8 @@ class Losses(Fold):
                 self.notices[attrs.evolve(notice, time_ns=None)] = None
             if notice.topic == COVERAGE_TOPIC:
                 self.coverage_warnings.setdefault(chunk.trace, notice.text)
+            elif notice.topic == strays.TOPIC:
+                self.stray_warnings.setdefault(chunk.trace, notice.text)
 
     def _add_unknown(self, chunk: Chunk) -> None:
         if not self._unknown_lines:

@@ -75,6 +75,12 @@ class _Kept(NamedTuple):
             return max(self.trace.end_ns - self.start_ns, 0)
         return sane(self.mark.duration_ns)
 
+    def elapsed_in(self, life: Life) -> int:
+        """Return `elapsed_ns`, which for a range that never ended stops at its process's exit."""
+        if self.mark.duration_ns is None and life.exit_ns is not None:
+            return min(self.elapsed_ns, max(life.exit_ns - self.start_ns, 0))
+        return self.elapsed_ns
+
 
 class _Series:
     """One process's marks of one name."""
@@ -185,13 +191,14 @@ class Marks(Fold):
         for series in self._series[life.index].values():
             usual = series.usual_by_name()
             starts = np.array([kept.start_ns for kept in series.kept], np.int64)
-            lengths = np.array([kept.elapsed_ns for kept in series.kept], np.int64)
+            lengths = np.array([kept.elapsed_in(life) for kept in series.kept], np.int64)
             stalled = covered(stalls.starts, stalls.ends, starts + lengths)
             stalled -= covered(stalls.starts, stalls.ends, starts)
-            for kept, stalled_ns in zip(series.kept, stalled.tolist(), strict=True):
+            rows = zip(series.kept, lengths.tolist(), stalled.tolist(), strict=True)
+            for kept, elapsed_ns, stalled_ns in rows:
                 mark = kept.mark
-                traced_ns = held.between(kept.start_ns, kept.start_ns + kept.elapsed_ns)
-                was_traced = traced_ns >= _LEAST_TRACED_SHARE * kept.elapsed_ns
+                traced_ns = held.between(kept.start_ns, kept.start_ns + elapsed_ns)
+                was_traced = traced_ns >= _LEAST_TRACED_SHARE * elapsed_ns
                 is_known = sees_stalls and (was_traced or stalled_ns > 0)
                 report = MarkReport(
                     name=mark.name,
@@ -203,7 +210,7 @@ class Marks(Fold):
                 )
                 yield TimedMark(
                     report,
-                    elapsed_ns=kept.elapsed_ns,
+                    elapsed_ns=elapsed_ns,
                     has_ended=mark.outcome == "complete",
                     is_first=kept.start_ns == series.first_ns,
                     was_traced=was_traced,
