@@ -20,6 +20,7 @@ from tracer import records, sources
 from tracer.clock import now_ns
 from tracer.errors import UnavailableError
 from tracer.host import process_table, processes, procfs, sampler, strays, watched
+from tracer.host.pace import Budget
 
 
 def our_threads():
@@ -96,6 +97,19 @@ async def test_a_gpu_process_is_found_counted_and_seen_to_exit(kfd_proc):
     about = [record for record in seen.records if getattr(record, "pid", None) == job.pid]
     assert seen.of(records.ProcessExit) == about[-1:]
     assert seen.of(records.Process, pid=job.pid) and not seen.of(records.Process, pid=bystander.pid)
+
+
+async def test_a_worker_with_no_event_is_found_when_the_budget_is_spent(kfd_proc, monkeypatch):
+    monkeypatch.setattr(sampler, "Budget", lambda share, burst: Budget(share=1e-9, burst=0))
+    with puppet() as job:
+        job.do("import subprocess; cat = subprocess.Popen('cat', stdin=subprocess.PIPE)")
+        worker = int(job.do("answer = cat.pid"))
+        async with watching(pid=job.pid) as seen:
+            await seen.wait_for(records.Process, pid=job.pid)
+            await trio.sleep(0.5)  # for the sampler to fall asleep
+            write_counters(kfd_proc, worker, 7)
+            found = await seen.wait_for(records.Process, pid=worker)
+    assert found.name == "cat"
 
 
 async def test_a_target_brings_its_children_and_no_stranger(kfd_proc):

@@ -120,9 +120,7 @@ class Sampler:
             while not self._is_stopping:
                 self._wake.clear()
                 self._step()
-                wait = self._due() - time.monotonic()
-                if self.workers is not Workers.NOT_IN_QUESTION and self.table.has_counters:
-                    wait = min(wait, WORKER_SEARCH_GAP)
+                wait = min(self._due() - time.monotonic(), self._search_gap())
                 if not self._is_stopping:
                     self._wake.wait(wait)
             self._step(last=True)
@@ -166,6 +164,15 @@ class Sampler:
         if self._is_thrifty:
             return max(self._pace.due, self._budget.due)
         return self._pace.due
+
+    def _search_gap(self) -> float:
+        """Return the most seconds between two looks at the driver's list of processes.
+
+        The budget does not put these off, or a worker with no event could come and go unseen.
+        """
+        if not self.table.has_counters:
+            return math.inf
+        return IDLE_GAP if self.workers is Workers.NOT_IN_QUESTION else WORKER_SEARCH_GAP
 
     def _step(self, *, last: bool = False) -> None:
         now, cpu = time.monotonic(), time.thread_time()
