@@ -73,6 +73,7 @@ struct marker {
     uint64_t spare[5];
 };
 
+typedef bool (*signal_handler)(int64_t value, void *argument);
 typedef void (*packet_writer)(const struct packet *packets, uint64_t count);
 typedef void (*packet_handler)(const struct packet *packets, uint64_t count, uint64_t index,
                                void *data, packet_writer write);
@@ -150,6 +151,7 @@ struct hsa {
     int (*signal_destroy)(handle signal);
     void (*signal_store)(handle signal, int64_t value);
     int64_t (*signal_wait[2])(handle signal, int test, int64_t value, uint64_t timeout, int hint);
+    int (*add_handler)(handle signal, int test, int64_t value, signal_handler function, void *argument);
 
     int (*time_copies)(bool on);
     int (*copy_time)(handle signal, uint64_t out[2]);
@@ -196,6 +198,7 @@ extern struct quirks {
     bool overflow_is_unsafe; /* before ROCm 6: packets that it sets aside can change order or hang */
     bool batches;            /* ROCm 7 on: an interceptor may get many packets in one call */
     bool small_wrap_buffer;  /* ROCm 7: see batches.c */
+    bool late_graph_names;   /* ROCm 7 on: see handlers.c */
     bool untested;           /* newer than any that the tests have run on */
 } quirks;
 

@@ -183,6 +183,7 @@ EXPORT bool OnLoad(struct table *root, uint64_t version, uint64_t failures, cons
     counters_start();
     code_start();
     signals_start();
+    handlers_start();
     copies_start();
     queues_start();
     stacks_start();

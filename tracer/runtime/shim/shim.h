@@ -177,6 +177,10 @@ void dispatches_abandon(struct queue *queue, bool destroyed);
 void dispatches_free_spares(void);
 void dispatches_stop(void);
 
+/* ---- handlers.c: HIP's completion handlers ---- */
+
+void handlers_start(void);
+
 /* ---- signals.c and copies.c: the job's own signals ---- */
 
 struct watch {

@@ -46,6 +46,7 @@ static const struct {
     {AT(time_copies), AMD, 3, 1},
     {AT(dispatch_time), AMD, 4, 1},
     {AT(copy_time), AMD, 5, 1},
+    {AT(add_handler), AMD, 7, 1},
     {AT(set_cu_mask), AMD, 10, 1},
     {AT(pool_info), AMD, 11, 1},
     {AT(iterate_pools), AMD, 12, 1},
@@ -101,6 +102,7 @@ static void note_quirks(const struct table *root, const struct table *amd) {
     quirks = (struct quirks){.overflow_is_unsafe = root->major < 2,
                              .batches = slots >= SLOTS_OF_ROCM_7,
                              .small_wrap_buffer = slots >= SLOTS_OF_ROCM_7 && slots <= CREATE_QUEUES,
+                             .late_graph_names = slots >= SLOTS_OF_ROCM_7,
                              .untested = slots > SLOTS_OF_NEWEST_TESTED};
     if (quirks.untested)
         notice("the job's ROCm is newer than any that kfd-tracer was tested with (7.2): if the job "
