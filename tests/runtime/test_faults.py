@@ -160,7 +160,8 @@ def test_calls_stay_off_where_the_layout_cannot_be_established(tmp_path):
     rig = Rig(tmp_path)
     # The throwaway process then cannot load the library that the job has.
     script = "import ctypes, os, runpy, sys; ctypes.CDLL(sys.argv[2]); os.remove(sys.argv[2])\n"
-    script += "del sys.argv[0]; runpy.run_path(sys.argv[0])"
+    script += "del sys.argv[0]; sys.path[0] = os.path.dirname(sys.argv[0])\n"
+    script += "runpy.run_path(sys.argv[0])"
     python, *rest = python_job("hip_job", other_hip(rig), "pause")
     with rig.running([python, "-c", script, *rest]) as tracer:
         wait_for_pause(tracer)

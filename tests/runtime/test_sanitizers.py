@@ -50,7 +50,5 @@ def test_calls_allocations_and_ranges(tmp_path, sanitized):
 def test_a_graph_that_is_destroyed_while_its_handlers_lag(tmp_path, sanitized, state):
     """HIP 7.2 reads a graph's kernel names for any tracer, and must not have freed them by then."""
     rig = Rig(tmp_path, NEWEST, ROCM_RIG_KERNEL_US=5)
-    folder = f"{rig.env['ROCM_RIG_PREFIX']}/lib"
-    libraries = f"{folder}/libhsa-runtime64.so.1", f"{folder}/libamdhip64.so"
-    assert rig.record([*sanitized, *python_job("graph_job", *libraries, state)]).stdout == "done\n"
+    assert rig.record([*sanitized, *python_job("graph_job", state)]).stdout == "done\n"
     assert len(rig.check_kernels()) == 1 + 8 * 50

@@ -1,4 +1,4 @@
-"""usage: graph_job.py HSA HIP [running]   Destroy a graph while HIP's completion handlers lag.
+"""usage: graph_job.py finished|running   Destroy a graph while HIP's completion handlers lag.
 
 With `running`, the job does not wait for the graph's launches before it destroys the graph.
 """
@@ -9,19 +9,12 @@ import sys
 import time
 from ctypes import byref, c_size_t, c_void_p
 
+from hip_calls import Hip
+
 LAG_SECONDS = 1
-hsa, hip = ctypes.CDLL(sys.argv[1]), ctypes.CDLL(sys.argv[2])
-
-
-def call(name, *arguments):
-    assert getattr(hip, name)(*arguments) == 0, name
-
-
-def make(name, *arguments):
-    made = c_void_p()
-    call(name, byref(made), *arguments)
-    return made
-
+hsa = ctypes.CDLL("libhsa-runtime64.so.1")
+hip = Hip(ctypes.CDLL("libamdhip64.so"))
+call, make = hip.call, hip.make
 
 memory = make("hipMalloc", c_size_t(4096))
 module = make("hipModuleLoad", os.environb[b"ROCM_RIG_CODE_OBJECT"])
@@ -39,13 +32,13 @@ executable = make("hipGraphInstantiate", graph, None, None, c_size_t(0))
 # The runtime calls this on the thread that runs all handlers.
 assert hsa.hsa_amd_async_function(ctypes.CDLL(None).sleep, c_void_p(LAG_SECONDS)) == 0
 time.sleep(0.1)
-# The runtime calls the oldest handler, and then the rest newest first. With this query's in front,
-# the first launch's comes last, when the others have freed the graph.
+# The runtime calls the oldest handler, and then the rest newest first. This query adds the oldest,
+# so the handler of the graph's first launch comes last, when the others have freed the graph.
 call("hipModuleLaunchKernel", function, 16, 1, 1, 64, 1, 1, 0, stream, arguments, None)
-hip.hipStreamQuery(stream)
+hip.library.hipStreamQuery(stream)
 for _ in range(8):
     call("hipGraphLaunch", executable, stream)
-if "running" not in sys.argv:
+if sys.argv[1] == "finished":
     call("hipStreamSynchronize", stream)
 call("hipGraphDestroy", graph)
 call("hipGraphExecDestroy", executable)

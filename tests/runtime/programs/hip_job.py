@@ -10,6 +10,8 @@ import signal
 import sys
 from ctypes import byref, c_size_t, c_void_p
 
+from hip_calls import Hip
+
 BYTES = 4 << 20
 children = []
 signal.signal(signal.SIGCHLD, lambda *_: children.append(1))
@@ -18,17 +20,8 @@ for path in (word for word in sys.argv[1:] if word != "pause"):
     if "libhsa" in path:
         assert library.hsa_init() == 0
     elif "libamdhip" in path:
-        hip = library
-
-
-def call(name, *arguments):
-    assert getattr(hip, name)(*arguments) == 0, name
-
-
-def make(name, *arguments):
-    made = c_void_p()
-    call(name, byref(made), *arguments)
-    return made
+        hip = Hip(library)
+call, make = hip.call, hip.make
 
 
 def between(start, stop):

@@ -112,7 +112,7 @@ static struct copy *before_submitting(handle signal, uint64_t size) {
     }
     struct copy *copy = recording && watch && running_count < MAX_RUNNING ? malloc(sizeof *copy) : NULL;
     if (copy) {
-        struct signal *stamped = (struct signal *)(uintptr_t)signal;
+        struct signal *stamped = signal_at(signal);
         *copy = (struct copy){.next = running, .link = &running, .sibling = watch->copies,
                               .watch = watch, .signal = stamped, .slot = NO_SLOT,
                               .first_value = LOAD(&stamped->value), .submitted_ns = now_ns(),

@@ -24,7 +24,6 @@ struct dispatch {
 
 static uint64_t last_dispatch_id;
 
-static struct signal *signal_at(handle signal) { return (struct signal *)(uintptr_t)signal; }
 static handle last_signal(const struct dispatch *d) { return d->reading ? d->stopped : d->timer; }
 
 /* With only a GPU as its consumer, a signal uses up none of the driver's 4096 events. */

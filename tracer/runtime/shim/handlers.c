@@ -12,7 +12,8 @@
 
 #define LESS_THAN 2 /* the only condition that HIP's completion handlers have */
 
-/* Once registered, only the runtime's one thread for handlers runs or frees it. */
+/* One of HIP's handlers. The runtime calls all handlers on one thread, and once this one is
+ * registered, only that thread runs or frees it. */
 struct handler {
     struct handler *previous, *next;
     handle signal;
@@ -50,7 +51,7 @@ static void run(struct handler *handler, int64_t value) {
 static void run_earlier_than(struct handler *last) {
     for (struct handler *handler = next_of(&waiting), *next; handler != last; handler = next) {
         next = next_of(handler);
-        int64_t value = LOAD(&((struct signal *)(uintptr_t)handler->signal)->value);
+        int64_t value = LOAD(&signal_at(handler->signal)->value);
         if (value < handler->below) run(handler, value);
     }
 }

@@ -24,6 +24,8 @@ struct signal {
     uint64_t engine_start, private[3], engine_end; /* the same for a copy engine */
 };
 
+static inline struct signal *signal_at(handle signal) { return (struct signal *)(uintptr_t)signal; }
+
 struct hsa_queue {
     uint32_t type, features;
     void *packets;

@@ -40,7 +40,7 @@ static int dispatch_time(handle agent, handle signal, uint64_t out[2]) {
         pthread_mutex_lock(&signals_lock);
         struct watch *watch = watch_of(signal, false);
         if (watch && watch->ticks[1])
-            memcpy(((struct signal *)(uintptr_t)signal)->ticks, watch->ticks, sizeof watch->ticks);
+            memcpy(signal_at(signal)->ticks, watch->ticks, sizeof watch->ticks);
         pthread_mutex_unlock(&signals_lock);
     }
     return hsa.dispatch_time(agent, signal, out);
