@@ -168,7 +168,8 @@ class Sampler:
     def _search_gap(self) -> float:
         """Return the most seconds between two looks at the driver's list of processes.
 
-        The budget does not put these off, or a worker with no event could come and go unseen.
+        This holds even when the CPU budget is spent. Otherwise a worker that causes no event could
+        start and exit between two looks, and leave no record.
         """
         if not self.table.has_counters:
             return math.inf
