@@ -8,7 +8,7 @@ from support.logs import CAPTURES, parse
 from tracer import Batch, InputError
 from tracer.export import jsonl
 from tracer.kfd import native
-from tracer.recording import frames
+from tracer.recording import frames, runs
 from tracer.records.header import NO_HEADER
 from tracer.views.tail.lines import Formatter, Line
 
@@ -32,7 +32,7 @@ def check(data):
     if data.startswith(b"!"):  # a frame's body, which mutation alone would never get past the CRC
         data = frames.wrap(data[1:])
     records = outcome(data)
-    with mock.patch.object(native, "MODULE", None):
+    with mock.patch.object(native, "MODULE", None), mock.patch.object(runs, "NATIVE", None):
         assert repr(outcome(data)) == repr(records)
     if data.isascii():
         assert outcome(data[: len(data) // 2], data[len(data) // 2 :]) == records

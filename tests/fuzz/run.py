@@ -5,6 +5,7 @@ clang's libFuzzer and sanitizers. What they find is left in the current folder.
 """
 
 import importlib
+import itertools
 import subprocess
 import sys
 from pathlib import Path
@@ -17,6 +18,17 @@ def plant(corpus, seeds):
     corpus.mkdir(exist_ok=True)
     for number, seed in enumerate(seeds):
         (corpus / f"seed-{number}").write_bytes(seed)
+
+
+def c_seeds():
+    """The driver's own lines, and a few small frames of a flight recorder."""
+    from support import history
+    from tracer.recording.encoder import Encoder
+
+    encoder = Encoder()
+    seconds = itertools.islice(history.batches("node1", 1, each_second=True), 8)
+    frames = b"".join(frame for batch in seconds for frame in encoder.encode(batch))
+    return [*(raw.read_bytes() for raw in HERE.parent.glob("rigs/kfd-vm/captures/*.raw")), frames]
 
 
 def fuzz_python(name, corpus, *options):
@@ -41,9 +53,7 @@ def main(seconds="60", *names):
             subprocess.run(
                 ["clang", *flags, "-fno-sanitize-recover=all", path, "-o", path.stem], check=True
             )
-            plant(
-                corpus, [raw.read_bytes() for raw in HERE.parent.glob("rigs/kfd-vm/captures/*.raw")]
-            )
+            plant(corpus, c_seeds())
             # Older sanitizers cannot cope with the address randomisation of newer kernels.
             command = ["setarch", "-R", f"./{path.stem}"]
         options = [f"-max_total_time={seconds}", "-timeout=30", f"-artifact_prefix={path.stem}-"]

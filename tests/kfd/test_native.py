@@ -1,13 +1,12 @@
 """The C decoder and pairer against the Python reference, and the C under the sanitizers."""
 
-import subprocess
 from unittest import mock
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from support import ROOT, TESTS, need, need_program
+from support import ROOT, TESTS, need, sanitizers
 from support.logs import parse
 from tracer import Batch, End, InputError
 from tracer import records as r
@@ -113,17 +112,7 @@ def test_columns_that_do_not_fit_are_refused_and_not_read():
             pairer.feed(order, (None, None, None, None, evictions, None), b"")
 
 
-@pytest.mark.parametrize("sanitizers", ["address,undefined", "thread"])
-def test_under_the_sanitizers(sanitizers, tmp_path):
-    flags = ["-g", "-O1", "-Wall", "-Wextra", "-Werror", "-D_GNU_SOURCE", "-pthread"]
-    flags += [f"-fsanitize={sanitizers}", "-fno-sanitize-recover=all", f"-I{ROOT}/tracer/kfd/c"]
-    probe = [need_program("gcc"), *flags, "-xc", "-", "-o", tmp_path / "probe"]
-    built = subprocess.run(probe, input=b"int main(void) {}", capture_output=True)
-    need(built.returncode == 0, f"gcc has no {sanitizers} sanitizer")
-    subprocess.run(["gcc", *flags, TESTS / "kfd/exercise.c", "-o", tmp_path / "run"], check=True)
-    # gcc 12's sanitizers cannot cope with the address randomisation of newer kernels.
-    done = subprocess.run(
-        [need_program("setarch"), "-R", tmp_path / "run"], capture_output=True, text=True
-    )
-    assert (done.returncode, done.stderr) == (0, "")
-    assert done.stdout == "decoded and paired\npumped a pipe\npumped a queue\n"
+@pytest.mark.parametrize("names", ["address,undefined", "thread"])
+def test_under_the_sanitizers(names, tmp_path):
+    output = sanitizers.run(TESTS / "kfd/exercise.c", names, tmp_path, f"-I{ROOT}/tracer/kfd/c")
+    assert output == "decoded and paired\npumped a pipe\npumped a queue\n"

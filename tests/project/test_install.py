@@ -27,7 +27,9 @@ def run(*command, **options):
 def test_the_c_parts_were_built():
     """The build hides their errors, since they are optional."""
     need(native.MODULE, "the C parts are not built")
-    assert list(Path(native.MODULE.__file__).parent.parent.glob("runtime/_shim*.so"))
+    package = Path(native.MODULE.__file__).parent.parent
+    assert list(package.glob("runtime/_shim*.so"))
+    assert list(package.glob("recording/_join*.so"))
 
 
 @pytest.fixture

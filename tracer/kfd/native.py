@@ -4,12 +4,18 @@ import importlib
 import os
 from typing import Any
 
-MODULE: Any = None
-if os.environ.get("KFD_TRACER_NO_NATIVE") != "1":
+
+def load(name: str) -> Any:
+    """Import one of our C modules. Return None if it is not built, or has been switched off."""
+    if os.environ.get("KFD_TRACER_NO_NATIVE") == "1":
+        return None
     try:
-        MODULE = importlib.import_module("tracer.kfd._native")
+        return importlib.import_module(name)
     except ImportError:
-        MODULE = None
+        return None
+
+
+MODULE = load("tracer.kfd._native")
 
 MISSING = (
     "the C part is not built, so decoding and pairing are many times slower and storms lose more: "

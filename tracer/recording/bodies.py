@@ -1,13 +1,11 @@
 """A frame's body as a dict, and many small `records` bodies as one.
 
-A flight recorder writes a few records every second. Checking and converting a column costs much
-the same for one record as for thousands, so neighbouring bodies are joined first, while they are
-still raw. Joining knows nothing about kinds, and so keeps those of later releases too.
+Joining knows nothing about kinds, and so keeps those of later releases too.
 """
 
 import itertools
 from array import array
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Sequence
 from itertools import chain, repeat
 from operator import itemgetter
 from typing import Any
@@ -21,9 +19,6 @@ from tracer.records.schema import DTYPES
 Body = dict[str, Any]
 
 MAX_MAPS = 2 * MAX_RECORDS  # in one frame, where each may take one byte
-_SMALL_BYTES = 64 << 10  # a larger body gains nothing from being joined
-_RUN_BYTES = 1 << 20
-_STEP_BYTES = 48 << 10
 _TEXT_TYPE = "<u4"
 _CODE = DTYPES["u4"]  # of a text
 _NO_TABLE = MAX_TABLES - 1
@@ -60,81 +55,6 @@ def _map_counter() -> Any:
         return value
 
     return count
-
-
-class Run:
-    """Neighbouring bodies of one trace, which `joined` makes into one.
-
-    A decoded body takes ten times the room of a packed one. So each few are joined as they come,
-    while the processor's cache still holds them, which halves the cost of it all.
-    """
-
-    def __init__(self) -> None:
-        self.packed: list[bytes] = []
-        self.size_bytes = 0
-        self._steps: list[Body] = []
-        self._latest: list[Body] = []
-        self._step_ends_at = _STEP_BYTES
-
-    def add(self, packed: bytes, body: Body) -> None:
-        """Take the next body, both as it was packed and decoded."""
-        self.packed.append(packed)
-        self._latest.append(body)
-        self.size_bytes += len(packed)
-        if self.size_bytes >= self._step_ends_at:
-            try:
-                self._steps.append(join(self._latest))
-            except Malformed:  # `joined` will find that out again
-                self._steps += self._latest
-            self._latest = []
-            self._step_ends_at = self.size_bytes + _STEP_BYTES
-
-    def joined(self) -> Body:
-        """Raises Malformed if the bodies do not fit together. Then take them `one_by_one`."""
-        return join([*self._steps, *self._latest])
-
-    def one_by_one(self) -> Iterator["Run"]:
-        """Yield a run for each body."""
-        for packed in self.packed:
-            single = Run()
-            single.add(packed, decode(packed))
-            yield single
-
-
-def runs(packed_bodies: Iterable[bytes | None]) -> Iterator[Run | None]:
-    """Decode bodies, and group those that may be joined. None stands for damage, in and out."""
-    run = Run()
-    wanted = None  # the trace and position of a body that would carry on the run
-    for packed in packed_bodies:
-        try:
-            body = None if packed is None else decode(packed)
-        except Malformed:
-            body = None
-        count = None if packed is None or body is None else _count_if_joinable(body, len(packed))
-        carries_on = body and count is not None and (body.get("trace"), body["position"]) == wanted
-        if run.packed and (not carries_on or run.size_bytes >= _RUN_BYTES):
-            yield run
-            run = Run()
-        if packed is None or body is None:
-            yield None
-            continue
-        run.add(packed, body)
-        if count is None:
-            yield run
-            run = Run()
-        else:
-            wanted = body.get("trace"), body["position"] + count
-    if run.packed:
-        yield run
-
-
-def _count_if_joinable(body: Body, size_bytes: int) -> int | None:
-    if size_bytes > _SMALL_BYTES or body.get("type") != "records" or body.get("repeated"):
-        return None
-    order = body.get("order")
-    if type(order) is not bytes or type(body.get("position")) is not int:
-        return None
-    return len(order)
 
 
 def join(run: Sequence[Body]) -> Body:

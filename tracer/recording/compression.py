@@ -4,6 +4,7 @@ All four formats are a series of members that can be decompressed alone. Each of
 member, so after damage we search for the next member's magic number and carry on from there.
 """
 
+import contextlib
 import functools
 import sys
 import zlib
@@ -19,7 +20,8 @@ XZ = b"\xfd7zXZ\0"
 BZIP2 = b"BZh"
 MAGICS = (ZSTD, GZIP, XZ, BZIP2)
 
-_FIRST_INPUT_STEP = 2 << 10  # most members of a flight recorder are smaller
+_SMALL_MEMBER_BYTES = 64 << 10  # both compressed and plain
+_FIRST_INPUT_STEP = 2 << 10
 _INPUT_STEP = 64 << 10
 _OUTPUT_STEP = 1 << 20
 _WINDOW_LOG = 27  # 128 MiB, which is also zstd's own limit
@@ -79,12 +81,46 @@ def codec(magic: bytes) -> Codec:
     return Codec(bz2.BZ2Decompressor, OSError)
 
 
+class _SmallMembers:
+    """Decompresses whole, small zstd members, of which a flight recorder writes one every second.
+
+    Python's own zstd needs a new decompressor for each member, and making one costs three times as
+    much as using it. The zstandard package can use one again, but cannot bound the output of a
+    member that arrives in parts. So it gets only those that are whole and state their size.
+    """
+
+    def __init__(self) -> None:
+        import zstandard
+
+        self._decompress = zstandard.ZstdDecompressor().decompress
+        self._plain_size = zstandard.frame_content_size
+        self._member_size = _zstd().get_frame_size
+        self._errors = zstandard.ZstdError, _zstd().ZstdError
+
+    def take(self, buffer: bytearray) -> bytes:
+        """Remove such members from the buffer's start, and return what they hold, if anything."""
+        parts = []
+        used = plain_bytes = 0
+        with memoryview(buffer) as view, contextlib.suppress(*self._errors):
+            while plain_bytes < _OUTPUT_STEP and buffer.startswith(ZSTD, used):
+                with view[used : used + _SMALL_MEMBER_BYTES] as rest:
+                    if not 0 < self._plain_size(rest) <= _SMALL_MEMBER_BYTES:
+                        break
+                    end = used + self._member_size(rest)
+                parts.append(self._decompress(buffer[used:end]))
+                plain_bytes += len(parts[-1])
+                used = end
+        del buffer[:used]
+        return b"".join(parts)
+
+
 class Inflater:
     """Yields plain bytes, and None at damage, after which it goes on from the next member."""
 
     def __init__(self, name: str, magic: bytes) -> None:
         try:
             self._codec = codec(magic)
+            self._small_members = _SmallMembers() if magic == ZSTD else None
         except ImportError as error:
             raise InputError(
                 f"{name} is compressed, and this Python lacks {error.name}",
@@ -121,6 +157,12 @@ class Inflater:
                 else:
                     yield from self._give_up()
                 continue
+            if not self._member and self._small_members:
+                plain = self._small_members.take(buffer)
+                if plain:
+                    self._seeking = False
+                    yield plain
+                    continue
             member = self._member = self._member or self._codec.start()
             step_bytes = _INPUT_STEP if self._used else _FIRST_INPUT_STEP
             step = bytes(buffer[self._used : self._used + step_bytes])

@@ -10,9 +10,9 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from tracer.errors import InputError
 from tracer.logs.text_input import TextInput
-from tracer.recording import bodies
 from tracer.recording.compression import BZIP2, GZIP, MAGICS, XZ, ZSTD, Inflater
 from tracer.recording.frames import MAGIC, Scanner
+from tracer.recording.runs import Run, runs
 from tracer.recording.tables import Malformed
 from tracer.recording.traces import Traces
 from tracer.records.batch import Batch
@@ -144,13 +144,13 @@ class Parser:
         return None, data
 
     def _take(self, packed_bodies: Iterable[bytes | None]) -> Iterator[Batch]:
-        for run in bodies.runs(packed_bodies):
+        for run in runs(packed_bodies):
             if run is None:
                 self._damage()
             else:
                 yield from self._take_run(run)
 
-    def _take_run(self, run: bodies.Run) -> Iterator[Batch]:
+    def _take_run(self, run: Run) -> Iterator[Batch]:
         try:
             body = run.joined()
             batches = self._traces.take(body, self._name)
