@@ -16,9 +16,10 @@ from tracer import records
 
 SAMPLE = ["madvise-beside-migration", "free", "python-fork", "compact", "vram", "close"]
 OLD_SAMPLE = ["madvise", "khugepaged", "vram"]
-# The guest reads libc's unwind tables through an emulated file system, which on a busy host takes
-# longer than these jobs live. This job goes first and is not judged, so that the tables are cached.
+# The guest reads unwind tables through an emulated file system, which on a busy host takes longer
+# than these jobs live. Two jobs go first and are not judged, so that the tables are cached.
 WARM_UP = "mprotect"
+PYTHON_WARM_UP = "python-preexec"
 PROBED = ["kfd_smi_event_queue_eviction", "kgd2kfd_schedule_evict_and_restore_process"]
 
 
@@ -26,10 +27,10 @@ PROBED = ["kfd_smi_event_queue_eviction", "kgd2kfd_schedule_evict_and_restore_pr
 def guest(tmp_path_factory):
     return scenarios.run_guest(
         tmp_path_factory.mktemp("causes"),
-        part("scenarios", [WARM_UP, *SAMPLE, "idle+abrupt"]),
+        part("scenarios", [WARM_UP, PYTHON_WARM_UP, *SAMPLE, "idle+abrupt"]),
         "loss",
         part("many_cpus", ["madvise"]),
-        part("invalidations", ["punch-hole"]),
+        part("invalidations", [WARM_UP, "punch-hole"]),
         "attached",
         "refusals",
         part("lockdown", ["madvise", "close"]),
@@ -105,7 +106,8 @@ def test_invalidations_name_the_mapping_and_an_unknown_stack_is_shown(guest):
     evidence = report["findings"][0]["evidence"]
     assert "What was hit: /memfd:weights" in evidence
     assert "shmem_fallocate" in evidence
-    found = tracer.read(guest.path("invalidations"))
+    pid = guest.pid("invalidations", "punch-hole")
+    found = tracer.read(guest.path("invalidations"), pids=[pid])
     assert {each.size_bytes for each in found if isinstance(each, records.StallCause)} == {4096}
 
 
