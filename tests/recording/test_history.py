@@ -1,5 +1,6 @@
 """Packing and the index change how much is read, and never an answer."""
 
+import multiprocessing
 import os
 import random
 import shutil
@@ -214,6 +215,33 @@ def test_several_cores_give_the_same_report_as_one(tmp_path, monkeypatch):
     for options in {}, {"since": 600, "hosts": ["b", "c"]}:
         assert report(2, **options) == report(1, **options)
     assert len(forks) == 4
+
+
+@pytest.fixture
+def two_nodes(tmp_path, monkeypatch):
+    for host in "ab":
+        history.write_packed(tmp_path, history.batches(host, 6, each_second=False), host=host)
+    monkeypatch.setattr(inputs, "PARALLEL_BYTES", 0)
+    return tmp_path
+
+
+def test_every_record_comes_through_the_workers_unchanged(two_nodes):
+    def by_host(workers):
+        found = {}
+        for batch in Inputs([two_nodes], workers=workers):
+            found.setdefault(batch.header.host, []).extend(batch)
+        return found
+
+    assert by_host(2) == by_host(1)
+
+
+def test_a_worker_that_is_killed_half_way_through_a_batch_is_reported(two_nodes):
+    batches = Inputs([two_nodes], workers=2).batches()
+    next(batches)
+    multiprocessing.active_children()[0].kill()
+    with pytest.raises(InputError, match="was killed"):
+        list(batches)
+    assert multiprocessing.active_children() == []
 
 
 def test_the_index_does_not_keep_a_freed_buffer_alive(tmp_path, small_files):

@@ -9,7 +9,7 @@ from typing import ClassVar
 import attrs
 import click
 
-from tracer.cli import values
+from tracer.cli import allocator, values
 from tracer.cli.declare import argument, option
 from tracer.cli.messages import say
 from tracer.cli.progress import Bar
@@ -148,6 +148,7 @@ def open_files(
     selection = (window or WindowOptions()).selection(narrowing.pids)
     # Decoding makes many small maps and no cycles, and collecting so often would double its cost.
     gc.set_threshold(_ALLOCATIONS_BETWEEN_COLLECTIONS)
+    allocator.keep_freed_buffers()
     workers = len(os.sched_getaffinity(0)) if parallel else 1
     with contextlib.closing(Bar(wanted=progress)) as bar:
         opened = Inputs(files, selection, bar, page_size=narrowing.page_size, workers=workers)

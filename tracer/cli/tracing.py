@@ -1,7 +1,6 @@
 """What `record`, `tail`, `top` and `demo` share: running a plan as a well-behaved wrapper."""
 
 import contextlib
-import ctypes
 import gc
 import logging
 import os
@@ -12,6 +11,7 @@ from collections.abc import AsyncIterator
 
 import trio
 
+from tracer.cli import allocator
 from tracer.cli.job_control import JobControl, Suspension
 from tracer.cli.messages import say
 from tracer.cli.plan import Plan
@@ -27,9 +27,6 @@ _STOPPING = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 _ALSO_FORWARDED = (signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2)
 # How long, in seconds, a thread that writes may keep the interpreter from the tasks that read.
 _SWITCH_INTERVAL = 0.0001
-# mallopt's parameters, from malloc.h, and our values for them.
-_M_TRIM_THRESHOLD, _TRIM_BYTES = -1, 8 << 20
-_M_MMAP_THRESHOLD, _MMAP_BYTES = -3, 4 << 20
 
 
 class _Say(logging.Handler):
@@ -128,15 +125,6 @@ class _Run:
                 say("the time is up, so tracing has ended; waiting for the command")
 
 
-def _tune_process() -> None:
-    sys.setswitchinterval(_SWITCH_INTERVAL)
-    # glibc would give each frame's buffers back to the kernel, and fault them in again.
-    mallopt = getattr(ctypes.CDLL(None), "mallopt", None)
-    if mallopt:
-        mallopt(_M_TRIM_THRESHOLD, _TRIM_BYTES)
-        mallopt(_M_MMAP_THRESHOLD, _MMAP_BYTES)
-
-
 def run(plan: Plan, *, while_suspended: Suspension = contextlib.nullcontext) -> int:
     """Run a plan's trace. Return the exit status: the command's if it failed, else 1 if we did.
 
@@ -144,7 +132,8 @@ def run(plan: Plan, *, while_suspended: Suspension = contextlib.nullcontext) -> 
     """
     LOGGER.addHandler(_Say())
     LOGGER.propagate = False
-    _tune_process()
+    sys.setswitchinterval(_SWITCH_INTERVAL)
+    allocator.keep_freed_buffers()
     running = _Run(plan, while_suspended)
     try:
         trio.run(running.main)

@@ -13,10 +13,12 @@ import contextlib
 import fcntl
 import math
 import multiprocessing
+import operator
+import os
+import pickle
 import signal
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from multiprocessing.connection import Connection
-from typing import Any, NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
 from tracer.errors import InputError
 from tracer.recording.events import Tally
@@ -24,8 +26,8 @@ from tracer.records import HostActivity
 from tracer.records.batch import Batch
 from tracer.records.counts import Counts
 from tracer.records.header import End, Header
-from tracer.records.schema import KINDS
-from tracer.records.table import Table
+from tracer.records.schema import KINDS, fields
+from tracer.records.table import Table, is_uniform
 
 _MAX_SHARED_NAMES = 256
 _PIPE_BYTES = 1 << 20  # about a batch, so that a worker can go on to its next
@@ -50,17 +52,46 @@ class _Done(NamedTuple):
     learnt: Any
 
 
-def _flattened(table: Table, names: list[str]) -> Table:
-    """Dicts would cost as much to send as to read. This keeps their keys so far in `names`."""
-    if table.kind is not HostActivity:
-        return table
-    counts = Counts.of(table.values("vmstat"), names)
-    names[:] = counts.names[:_MAX_SHARED_NAMES]
-    columns: dict[str, Any] = table.given | {"vmstat": counts}
+class _Repeated:
+    """A column that has one value throughout, as many do. It is unpickled as the whole column."""
+
+    def __init__(self, value: bytes, length: int) -> None:
+        self._value, self._length = value, length
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return operator.mul, (self._value, self._length)
+
+
+def _for_sending(table: Table, names: list[str]) -> Table:
+    """Return a table that is cheaper to pickle, and good for nothing else until it is unpickled.
+
+    Dicts would cost as much to send as to read, so they are flattened. `names` keeps their keys.
+    """
+    columns: dict[str, Any] = dict(table.given)
+    for name, column in table.given.items():
+        if isinstance(column, bytes) and is_uniform(column, fields(table.kind)[name].width):
+            columns[name] = _Repeated(column[: len(column) // table.length], table.length)
+    if table.kind is HostActivity:
+        counts = columns["vmstat"] = Counts.of(table.values("vmstat"), names)
+        names[:] = counts.names[:_MAX_SHARED_NAMES]
     return Table(table.kind, table.length, columns)
 
 
-def _send_all(pipe: Connection, lanes: Sequence[list[str]], read: Read, tally: Tally) -> None:
+def _open_pipe() -> tuple[BinaryIO, BinaryIO]:
+    """Return a new pipe's ends, for reading and for writing."""
+    read_fd, write_fd = os.pipe()
+    with contextlib.suppress(OSError):  # a user may have only so many large pipes
+        fcntl.fcntl(read_fd, fcntl.F_SETPIPE_SZ, _PIPE_BYTES)
+    return open(read_fd, "rb"), open(write_fd, "wb")
+
+
+def _send(pipe: BinaryIO, message: object) -> None:
+    """Pickle straight into the pipe. multiprocessing's own would copy every column four times."""
+    pickle.dump(message, pipe, pickle.HIGHEST_PROTOCOL)
+    pipe.flush()
+
+
+def _send_all(pipe: BinaryIO, lanes: Sequence[list[str]], read: Read, tally: Tally) -> None:
     numbers: dict[Header, int] = {}
     names: list[str] = []
     for lane in lanes:
@@ -68,14 +99,14 @@ def _send_all(pipe: Connection, lanes: Sequence[list[str]], read: Read, tally: T
             batch = batch.only(KINDS)
             header = None if batch.header in numbers else batch.header
             number = numbers.setdefault(batch.header, len(numbers))
-            tables = [_flattened(table, names) for table in batch.tables.values()]
-            pipe.send(_Records(number, header, tables, batch.order, batch.end, tally.bytes_read))
-        pipe.send(None)
+            tables = [_for_sending(table, names) for table in batch.tables.values()]
+            _send(pipe, _Records(number, header, tables, batch.order, batch.end, tally.bytes_read))
+        _send(pipe, None)
 
 
 def _work(
-    pipe: Connection,
-    others: Sequence[Connection],
+    pipe: BinaryIO,
+    others: Sequence[BinaryIO],
     lanes: Sequence[list[str]],
     read: Read,
     learnt: Callable[[], Any],
@@ -89,18 +120,18 @@ def _work(
         try:
             _send_all(pipe, lanes, read, tally)
         except (InputError, MemoryError) as error:
-            pipe.send(error)
+            _send(pipe, error)
         else:
-            pipe.send(_Done(tally, learnt()))
+            _send(pipe, _Done(tally, learnt()))
 
 
-def _receive(pipe: Connection, tally: Tally, learn: Callable[[Any], None]) -> _Stream:
+def _receive(pipe: BinaryIO, tally: Tally, learn: Callable[[Any], None]) -> _Stream:
     headers: dict[int, Header] = {}
     bytes_read = 0
     while True:
         try:
-            message = pipe.recv()
-        except (EOFError, OSError):
+            message = pickle.load(pipe)
+        except (EOFError, OSError, pickle.UnpicklingError):
             raise InputError(
                 "a process that was reading the inputs was killed",
                 remedy="see dmesg for a lack of memory, or read on one core with taskset -c 0",
@@ -132,17 +163,15 @@ def read_lanes(
     """Yield what `read` gives for each lane. Each worker's `learnt()` is passed to our `learn`."""
     context = multiprocessing.get_context("fork")
     workers = min(workers, len(lanes))
-    pipes: list[Connection] = []
+    pipes: list[BinaryIO] = []
     processes = []
     streams: list[_Stream] = []
     try:
         for number in range(workers):
             share = lanes[number::workers]
             try:
-                ours, theirs = context.Pipe(duplex=False)
+                ours, theirs = _open_pipe()
                 pipes.append(ours)
-                with contextlib.suppress(OSError):  # a user may have only so many large pipes
-                    fcntl.fcntl(ours, fcntl.F_SETPIPE_SZ, _PIPE_BYTES)
                 arguments = theirs, pipes, share, read, learnt
                 process = context.Process(target=_work, args=arguments, daemon=True)
                 with theirs:

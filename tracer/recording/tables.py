@@ -11,7 +11,7 @@ from tracer.records import custom
 from tracer.records.base import Record
 from tracer.records.batch import Batch
 from tracer.records.schema import BY_NAME, CODES, MAX_DEPTH, Field, fields
-from tracer.records.table import Column, Table, Texts, view
+from tracer.records.table import Column, Table, Texts, is_uniform, view
 
 MAX_RECORDS = 1 << 17  # in one frame
 MAX_TABLES = 256  # in one frame, since `order` names each by a byte
@@ -51,9 +51,9 @@ def little_endian(code: str, data: bytes) -> bytes:
 
 def shuffle(data: bytes, width: int) -> bytes:
     """Give each number's first byte, then each one's second: the high bytes become long runs."""
-    first, count = data[:width], len(data) // width
-    if data.endswith(first) and data == first * count:  # common, and much quicker so
-        return b"".join([first[byte : byte + 1] * count for byte in range(width)])
+    if is_uniform(data, width):  # common, and much quicker so
+        count = len(data) // width
+        return b"".join([data[byte : byte + 1] * count for byte in range(width)])
     return b"".join([data[byte::width] for byte in range(width)])
 
 
@@ -62,7 +62,9 @@ def unshuffle(data: bytes, width: int) -> bytes:
     count = len(data) // width
     plain = bytearray(len(data))
     for byte in range(width):
-        plain[byte::width] = data[byte * count : (byte + 1) * count]
+        part = data[byte * count : (byte + 1) * count]
+        if part != bytes(count):  # high bytes are mostly zero, as `plain` is
+            plain[byte::width] = part
     return bytes(plain)
 
 

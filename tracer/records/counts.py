@@ -32,13 +32,13 @@ class Counts:
         """
         codes: defaultdict[str, int] = defaultdict(itertools.count(len(names)).__next__)
         codes.update(zip(names, itertools.count()))
-        keys = array("q", list(map(codes.__getitem__, itertools.chain.from_iterable(dicts))))
+        keys = array("i", list(map(codes.__getitem__, itertools.chain.from_iterable(dicts))))
         values = list(itertools.chain.from_iterable(map(dict.values, dicts)))
         try:
             packed = array("q", values)
         except OverflowError:
             packed = array("q", [min(value, _MAX_VALUE) for value in values])
-        return cls(array("q", list(map(len, dicts))), keys, packed, list(codes))
+        return cls(array("i", list(map(len, dicts))), keys, packed, list(codes))
 
     def dicts(self) -> list[dict[str, int]]:
         """Undo `of`."""
@@ -57,7 +57,7 @@ class Counts:
     @classmethod
     def join(cls, parts: Sequence["Counts"]) -> Self:
         """Make one column of several."""
-        lengths, codes, values = array("q"), array("q"), array("q")
+        lengths, codes, values = array("i"), array("i"), array("q")
         names: dict[str, int] = {}
         for part in parts:
             lengths += part.lengths
@@ -71,4 +71,4 @@ class Counts:
 
     def size_bytes(self) -> int:
         """Return about how much it holds."""
-        return self.values.itemsize * (len(self.lengths) + 2 * len(self.values))
+        return sum(part.itemsize * len(part) for part in (self.lengths, self.codes, self.values))

@@ -18,7 +18,7 @@ from tracer.records.base import Record
 from tracer.records.batch import Batch
 from tracer.records.header import Header
 from tracer.records.schema import fields
-from tracer.records.table import Table
+from tracer.records.table import Table, is_uniform
 
 # These say that other records are missing. No filter hides them.
 LOSS: frozenset[type[Record]] = frozenset({records.Lost, records.Dropped})
@@ -67,9 +67,9 @@ def owned_by(table: Table, is_wanted: Callable[[int, bool], bool]) -> bytes | bo
     field = fields(table.kind)[name]
     numbers = table.numbers(name)
     column = table.columns[name]
-    # A storm is usually one process's, and comparing bytes is far quicker than making a set.
-    is_uniform = isinstance(column, bytes) and column == column[: field.width] * table.length
-    present = set(numbers[:1] if is_uniform else numbers)
+    # A storm is usually one process's.
+    has_one_owner = isinstance(column, bytes) and is_uniform(column, field.width)
+    present = set(numbers[:1] if has_one_owner else numbers)
     wanted = {
         number
         for number in present

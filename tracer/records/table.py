@@ -39,6 +39,11 @@ def view(field: Field, data: bytes) -> Sequence[Any]:
     return memoryview(data).cast(field.code)  # type: ignore[call-overload,no-any-return]
 
 
+def is_uniform(data: bytes, width: int) -> bool:
+    """Say whether packed numbers of this width are all the same. This is far quicker than a set."""
+    return data.startswith(memoryview(data)[width:])
+
+
 def pack(field: Field, values: Sequence[Any]) -> Column:
     """Make a column of Python values."""
     if not field.optional and None in values:
