@@ -26,7 +26,6 @@ class Memory:
         self._proc = proc
         self._reported_ns = self._read_ns = now_ns()
         # The kernel's list never changes, so the pattern is matched against it only once.
-        self._names: list[bytes] = []
         self._is_wanted: list[bool] = []
         self._counters = self._read_counters()
         self._pressure = self._read_pressure()
@@ -40,7 +39,7 @@ class Memory:
         if not counters:  # out of descriptors, perhaps; the next sample covers this time too
             return []
         pressure = self._read_pressure() or self._pressure
-        rose = _rises(self._counters, counters)
+        rose = _rises(_only_in(self._counters, counters), _only_in(counters, self._counters))
         waited_us = _rises(self._pressure, pressure)
         self._counters, self._pressure = counters, pressure
         previous_ns, self._read_ns = self._read_ns, now
@@ -52,13 +51,12 @@ class Memory:
             found.append(self._record(now, rose, waited_us))
         return found
 
-    def _read_counters(self) -> dict[bytes, bytes]:
-        words = (procfs.read(f"{self._proc}/vmstat") or b"").split()
-        names, values = words[::2], words[1::2]
-        if names != self._names:
-            self._names = names
-            self._is_wanted = [bool(_COUNTERS.match(name)) for name in names]
-        return dict(itertools.compress(zip(names, values, strict=False), self._is_wanted))
+    def _read_counters(self) -> list[bytes]:
+        """Return the lines of the counters that matter. Few change, so they are not parsed yet."""
+        lines = (procfs.read(f"{self._proc}/vmstat") or b"").splitlines()
+        if len(lines) != len(self._is_wanted):
+            self._is_wanted = [bool(_COUNTERS.match(line)) for line in lines]
+        return list(itertools.compress(lines, self._is_wanted))
 
     def _read_pressure(self) -> dict[bytes, bytes]:
         return dict(_PRESSURE.findall(procfs.read_value(f"{self._proc}/pressure/memory") or b""))
@@ -79,8 +77,17 @@ class Memory:
         return waited_us.get(name, 0) * 1000
 
 
+def _only_in(lines: list[bytes], others: list[bytes]) -> dict[bytes, bytes]:
+    """Return the name and the value of each line that is not among the others."""
+    if lines == others:
+        return {}
+    known = set(others)
+    parts = (line.partition(b" ") for line in lines if line not in known)
+    return {name: value for name, _, value in parts}
+
+
 def _rises(before: dict[bytes, bytes], after: dict[bytes, bytes]) -> dict[str, int]:
-    """Return by how much each counter rose. The values are still text, as few of them change."""
+    """Return by how much each counter rose."""
     rises = {}
     for name, value in after.items():
         old = before.get(name, value)

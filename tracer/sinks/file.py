@@ -67,6 +67,7 @@ class gather:
         self._held: list[Batch] = []
         self._size_bytes = 0
         self._deadline = math.inf
+        self._latest_at = -math.inf  # when a batch last came
 
     def __aiter__(self) -> Self:
         return self
@@ -76,8 +77,12 @@ class gather:
             async for batch in self._batches:
                 self._held.append(batch)
                 self._size_bytes += batch.size_bytes()
+                now = trio.current_time()
+                gap, self._latest_at = now - self._latest_at, now
                 if self._deadline == math.inf:
-                    timer.deadline = self._deadline = trio.current_time() + FRAME_SECONDS
+                    timer.deadline = self._deadline = now + FRAME_SECONDS
+                elif now + gap > self._deadline:
+                    break  # the next batch would be too late, so this saves waking for the deadline
                 if self._cannot_wait(batch) or self._size_bytes >= FRAME_BYTES:
                     break
         if not self._held:
