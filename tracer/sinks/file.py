@@ -18,6 +18,7 @@ from tracer.records.kfd import SPANS
 from tracer.trace.blocking import Blocking
 from tracer.trace.channels import Batches
 from tracer.trace.feed import LOGGER
+from tracer.trace.write_behind import write_behind
 
 # Together, these two keep what `kill -9` can cost under a quarter of a second.
 FRAME_SECONDS = 0.15
@@ -143,15 +144,16 @@ class File:
             await output.call(lambda _: None)  # which opens it, so that a bad path fails at once
             task_status.started()
             has_warned = False
-            async for due in gather(batches):
-                await output.call(functools.partial(self._write, encoder, due))
-                if not has_warned and batches.statistics().missed_records:
-                    has_warned = True
-                    LOGGER.warning(
-                        "%s is written too slowly, so records are missing from it (it says how "
-                        "many): record to a faster disk",
-                        self._path,
-                    )
+            async with write_behind(output) as writer:
+                async for due in gather(batches):
+                    await writer.start(functools.partial(self._write, encoder, due))
+                    if not has_warned and batches.statistics().missed_records:
+                        has_warned = True
+                        LOGGER.warning(
+                            "%s is written too slowly, so records are missing from it (it says "
+                            "how many): record to a faster disk",
+                            self._path,
+                        )
 
     def _write(self, encoder: Encoder, batches: list[Batch], output: Output) -> None:
         for batch in batches:

@@ -1,5 +1,6 @@
 """A file that is used from worker threads, any of which may hang and be left behind."""
 
+import functools
 import math
 import threading
 import time
@@ -23,11 +24,15 @@ C = TypeVar("C", bound=_Closable)
 T = TypeVar("T")
 
 
+def has_jumping_clock() -> bool:
+    """Say whether the clock jumps to the next deadline whenever every task waits, as in a test."""
+    return getattr(trio.lowlevel.current_clock(), "autojump_threshold", math.inf) != math.inf
+
+
 async def _on_thread(function: Callable[[], T]) -> T:
     """Run a function on a worker thread, which a cancellation leaves behind."""
-    if getattr(trio.lowlevel.current_clock(), "autojump_threshold", math.inf) == math.inf:
+    if not has_jumping_clock():
         return await trio.to_thread.run_sync(function, abandon_on_cancel=True)
-    # This clock jumps to the next deadline whenever every task waits, as ours would for the thread.
     done = trio.Event()
     trio.lowlevel.spawn_system_task(_keep_busy, done)
     try:
@@ -63,17 +68,17 @@ class Blocking(Generic[C]):
 
     async def call(self, function: Callable[[C], T]) -> T:
         """Call `function` with the file, which is opened first if need be."""
-
-        def locked() -> Any:
-            with self._lock:
-                if self._closed:
-                    return None
-                if self._file is None:
-                    self._file = self._opener()
-                return function(self._file)
-
-        result: T = await _on_thread(locked)
+        result: T = await _on_thread(functools.partial(self.call_here, function))
         return result
+
+    def call_here(self, function: Callable[[C], Any]) -> Any:
+        """Do the same on the caller's thread, which must be a worker. Once closed, do nothing."""
+        with self._lock:
+            if self._closed:
+                return None
+            if self._file is None:
+                self._file = self._opener()
+            return function(self._file)
 
     def _close(self) -> None:
         with self._lock:
