@@ -2,12 +2,14 @@
 
 import itertools
 import math
+import os
 import select
+import time
 from typing import NamedTuple
 
 import pytest
 
-from tracer.kfd.pacing import LONGEST_PAUSE, ReadPacer, Ticker
+from tracer.kfd.pacing import ALERT_GAP, LONGEST_PAUSE, ReadPacer, Ticker
 from tracer.kfd.stream import Capacity
 
 LINE_BYTES = 60
@@ -70,14 +72,39 @@ def test_the_pause_is_what_the_sinks_allow():
 
 
 def test_a_job_that_faults_in_bursts_is_paced_for_its_bursts():
-    bursts = [time for step in range(100) for time in flow(40_000, 100 + step * 0.03, 0.005)]
+    bursts = [at for step in range(100) for at in flow(40_000, 100 + step * 0.03, 0.005)]
     assert read(bursts).lost == 0
 
 
 def test_a_storm_in_a_pause_costs_one_pause_and_is_remembered():
     trickle = flow(200, 100, 60)
-    storms = [time for second in range(101, 160, 2) for time in flow(30_000, second, 0.1)]
+    storms = [at for second in range(101, 160, 2) for at in flow(30_000, second, 0.1)]
     assert 0 < read(trickle + storms).lost <= 30_000 * LONGEST_PAUSE
+
+
+@pytest.mark.parametrize(
+    ("read_bytes", "gap", "is_alert"),
+    [(1000, 0.001, True), (1000, 0.01, False), (300, 0.001, False)],
+)
+def test_only_close_bursts_that_fill_the_queue_keep_the_reader_alert(read_bytes, gap, is_alert):
+    pacer = ReadPacer(Capacity(VERSIONS[1024]))
+    for burst in range(20):
+        now = 100 + burst * gap
+        pacer.count_read(3, read_bytes)
+        pacer.end_round(now)
+        assert (pacer.alert_until > now) == (is_alert and burst > 0)
+        assert pacer.alert_until <= now + ALERT_GAP
+
+
+def test_naps_end_with_an_event_or_else_at_the_deadline():
+    ticker, fd = Ticker(), os.eventfd(0)
+    deadline = time.monotonic() + 0.005
+    assert not ticker.nap_until_readable(fd, deadline)
+    assert time.monotonic() >= deadline
+    os.eventfd_write(fd, 1)
+    assert ticker.nap_until_readable(fd, time.monotonic() + 60)
+    ticker.close()
+    os.close(fd)
 
 
 def test_the_ticker_ticks_until_it_is_stopped():

@@ -9,13 +9,17 @@ queues fill part of the way. The driver drops what does not fit, so the rules le
   its bursts and not for its average.
 - A read that finds a queue nearly full ends all pauses for a while. Each time that a pause was to
   blame, that while is four times as long.
+- Where burst after burst nearly fills a queue, the reader stays alert between them. It then sleeps
+  only in naps, because a core that has been idle for longer takes too long to wake.
 
 What remains is a storm that starts in the middle of a pause. It can lose up to `LONGEST_PAUSE` of
 its events, and as always that loss is marked in the trace.
 """
 
 import ctypes
+import math
 import os
+import select
 import struct
 import time
 from collections import defaultdict
@@ -34,6 +38,8 @@ STEADY_AFTER = 0.1  # of events with no gap as long as this
 PEAK_HALF_LIFE = 5.0
 FIRST_HOLD_OFF = 0.25
 LONGEST_HOLD_OFF = 600.0
+ALERT_GAP = 0.002  # bursts that come closer together than this keep the reader alert
+NAP = 0.0001
 # Setting the timer takes a system call, so a pause grows only in steps of this ratio.
 _GROWTH_STEP = 1.05
 # By this ratio a read of a steady flow may be longer than its rate predicts.
@@ -60,13 +66,15 @@ class ReadPacer:
     """Turns the sizes of reads into `pause`, the seconds from one round of them to the next.
 
     A `pause` of 0 means reading as soon as there is anything. `limit` is the longest that the
-    sinks allow.
+    sinks allow. Until the time `alert_until`, the reader should wait in naps.
     """
 
     def __init__(self, capacity: Capacity) -> None:
         self.pause = 0.0
         self.limit = LONGEST_PAUSE
+        self.alert_until = 0.0
         self._capacity = capacity
+        self._nearly_full_at = -math.inf
         self._peak_rate = 0.0  # bytes a second into one queue
         self._no_pause_until = 0.0
         self._hold_off = FIRST_HOLD_OFF
@@ -93,6 +101,9 @@ class ReadPacer:
             self._no_pause_until = max(self._no_pause_until, now + STEADY_AFTER)
         if self._longest_read > size_bytes * _FILLS[size_bytes].nearly_full:
             self._note_nearly_full(now, gap)
+            if now - self._nearly_full_at < ALERT_GAP:
+                self.alert_until = now + ALERT_GAP
+            self._nearly_full_at = now
         self._previous_round = now
         self._longest_read = 0
         self._window_rounds += 1
@@ -159,6 +170,18 @@ class Ticker:
     def clear(self) -> None:
         """Take the ticks so far. Call it only when the descriptor is readable."""
         os.read(self.fd, 8)
+
+    def nap_until_readable(self, fd: int, deadline: float) -> bool:
+        """Block until `fd` is readable, waking after each `NAP`. Return False at the deadline."""
+        self.set_period(NAP)
+        either = select.poll()
+        either.register(fd, select.POLLIN)
+        either.register(self.fd, select.POLLIN)
+        while time.monotonic() < deadline:
+            if either.poll() != [(self.fd, select.POLLIN)]:
+                return True
+            self.clear()
+        return False
 
     def close(self) -> None:
         forks.close(self.fd)

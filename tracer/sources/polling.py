@@ -154,13 +154,13 @@ class Poller:
     async def _poll_busy(self) -> None:
         reader, pacer = self._reader, self._pacer
         while True:
-            self._ticker.set_period(pacer.pause)
             if pacer.pause:
+                self._ticker.set_period(pacer.pause)
                 await trio.lowlevel.wait_readable(self._ticker.fd)
                 self._ticker.clear()
                 reader.read_ready(reader.busy)
             else:
-                await trio.lowlevel.wait_readable(reader.busy.epoll)
+                await self._wait_for_events()
                 # A burst can fill a queue in less time than a turn of the event loop takes.
                 deadline = time.monotonic() + BURST_SECONDS
                 while reader.read_ready(reader.busy) and time.monotonic() < deadline:
@@ -176,6 +176,16 @@ class Poller:
             elif now + pacer.pause > self._rest_until + 2 * GATHER_SECONDS:
                 # We are awake anyway, which saves the sending task's wake-ups.
                 self._send_and_rest()
+
+    async def _wait_for_events(self) -> None:
+        epoll, alert_until = self._reader.busy.epoll, self._pacer.alert_until
+        if time.monotonic() < alert_until:
+            # A burst has just ended, so this is the best moment for the other tasks' turn.
+            await trio.lowlevel.checkpoint()
+            if self._ticker.nap_until_readable(epoll.fileno(), alert_until):
+                return
+        self._ticker.set_period(0)
+        await trio.lowlevel.wait_readable(epoll)
 
     async def _poll_rare(self) -> None:
         while True:
