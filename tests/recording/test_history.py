@@ -199,6 +199,11 @@ def test_a_kill_in_the_middle_of_packing_loses_nothing(tmp_path, small_files, ca
     assert (answer(folder), set(os.listdir(folder))) == (before, names)
 
 
+# The command has one thread when it forks, but pytest has more. Python 3.12 warns of that.
+forks_workers = pytest.mark.filterwarnings("ignore:.*is multi-threaded:DeprecationWarning")
+
+
+@forks_workers
 def test_several_cores_give_the_same_report_as_one(tmp_path, monkeypatch):
     for host in "abc":
         made = history.batches(host, 1, each_second=False)
@@ -225,6 +230,7 @@ def two_nodes(tmp_path, monkeypatch):
     return tmp_path
 
 
+@forks_workers
 def test_every_record_comes_through_the_workers_unchanged(two_nodes):
     def by_host(workers):
         found = {}
@@ -235,6 +241,7 @@ def test_every_record_comes_through_the_workers_unchanged(two_nodes):
     assert by_host(2) == by_host(1)
 
 
+@forks_workers
 def test_a_worker_that_is_killed_half_way_through_a_batch_is_reported(two_nodes):
     batches = Inputs([two_nodes], workers=2).batches()
     next(batches)
