@@ -182,7 +182,9 @@ class Poller:
         if time.monotonic() < alert_until:
             # A burst has just ended, so this is the best moment for the other tasks' turn.
             await trio.lowlevel.checkpoint()
-            if self._ticker.nap_until_readable(epoll.fileno(), alert_until):
+            # If one of them has more to do, it keeps the core awake, and must not wait for us.
+            is_idle = not trio.lowlevel.current_statistics().tasks_runnable
+            if is_idle and self._ticker.nap_until_readable(epoll.fileno(), alert_until):
                 return
         self._ticker.set_period(0)
         await trio.lowlevel.wait_readable(epoll)
