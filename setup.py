@@ -29,7 +29,7 @@ def optional(name, folder):
 setup(
     ext_modules=[
         optional("tracer.kfd._native", "tracer/kfd/c"),
-        optional("tracer.recording._join", "tracer/recording/c"),
+        optional("tracer.recording._native", "tracer/recording/c"),
         # Not a Python module: the ROCm runtime loads it into the traced job.
         optional("tracer.runtime._shim", "tracer/runtime/shim"),
     ],

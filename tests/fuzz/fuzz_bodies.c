@@ -1,6 +1,9 @@
-/* Any bytes through the joiner of packed bodies. They are split where a frame's magic number is. */
+/* Any bytes through the joiner and the flattener of packed bodies. They are split where a frame's
+ * magic number is. */
 #include <assert.h>
 
+#include "../../tracer/recording/c/body.c"
+#include "../../tracer/recording/c/counts.c"
 #include "../../tracer/recording/c/join.c"
 
 static const char MAGIC[] = "\x94\xa6tracer\xce";
@@ -20,6 +23,23 @@ static void check_and_clear(struct joiner *joiner)
     joiner_clear(joiner);
 }
 
+static void flatten_every_column(struct slice packed)
+{
+    static struct body body;
+    if (!parse_body(packed, &body))
+        return;
+    for (const struct table *table = body.tables; table < body.tables + body.table_count; table++) {
+        for (size_t i = 0; i < table->column_count; i++) {
+            if (table->columns[i].type != ARRAY)
+                continue;
+            struct counts counts = {0};
+            if (counts_add(&counts, &table->columns[i], table->records))
+                assert(counts.lengths.size == table->records * sizeof(int));
+            counts_free(&counts);
+        }
+    }
+}
+
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
 {
     static struct joiner joiner;
@@ -35,6 +55,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
             continue;
         uint8_t *copy = copies[count++] = memcpy(malloc(body_bytes), start, body_bytes);
         struct slice body = {copy, copy + body_bytes};
+        flatten_every_column(body);
         if (!joiner_add(&joiner, body)) {
             check_and_clear(&joiner);
             joiner_add(&joiner, body);

@@ -29,7 +29,7 @@ def test_the_c_parts_were_built():
     need(native.MODULE, "the C parts are not built")
     package = Path(native.MODULE.__file__).parent.parent
     assert list(package.glob("runtime/_shim*.so"))
-    assert list(package.glob("recording/_join*.so"))
+    assert list(package.glob("recording/_native*.so"))
 
 
 @pytest.fixture

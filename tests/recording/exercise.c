@@ -1,7 +1,7 @@
-/* The joiner's fuzzer on every truncation of standard input, and on every change to one byte. */
+/* The fuzzer of packed bodies on standard input, cut anywhere, and with any one byte changed. */
 #include <stdio.h>
 
-#include "../fuzz/fuzz_join.c"
+#include "../fuzz/fuzz_bodies.c"
 
 int main(void)
 {

@@ -110,6 +110,14 @@ def test_a_malformed_frame_in_a_run_costs_only_itself(value, has_c, monkeypatch)
     assert (type(lost), lost.count, parser.complete) == (r.Lost, 1, False)
 
 
+def test_shuffled_columns_are_left_to_python(join):
+    groups = [[reading(100 * group + n) for n in range(70)] for group in range(3)]
+    made = encoded(groups, compress=True)
+    plain = [zstandard.decompress(frame)[frames.PREFIX_BYTES :] for frame in made[1:-1]]
+    assert join(tuple(plain), 0) is None
+    assert parse(b"".join(made))[0] == [record for group in groups for record in group]
+
+
 def test_a_long_run_gives_every_record_in_its_place(tmp_path):
     made = list(history.batches("node1", 1, each_second=True))
     (path,) = history.write_unpacked(tmp_path / "flight", made).iterdir()
@@ -139,6 +147,6 @@ def test_small_members_come_out_in_bounded_parts():
 def test_the_c_part_under_the_sanitizers(tmp_path):
     evict = r.QueueEvict(time_ns=1, pid=7, gpu_id=10, trigger="svm")
     data = b"".join(encoded([[reading(1)], [evict, reading(2)]])[1:-1])
-    source = TESTS / "recording/exercise_join.c"
+    source = TESTS / "recording/exercise.c"
     output = sanitizers.run(source, "address,undefined", tmp_path, input=data)
     assert output == f"{len(data)} bytes\n"

@@ -43,7 +43,7 @@ def command(
     reports = []
     for path in diff.before, diff.after:
         try:
-            with open_files([path], window, narrowing, parallel=True) as inputs:
+            with open_files([path], window, narrowing, for_analysis=True) as inputs:
                 reports.append(analysis.analyse(inputs))
         except InputError as error:
             if path in error.cause:

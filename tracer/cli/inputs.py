@@ -116,9 +116,22 @@ class Inputs(inputs.Inputs):
     """Inputs that show a progress bar, and print their warnings after each whole pass."""
 
     def __init__(
-        self, files: Sequence[str], selection: Selection, bar: Bar, *, page_size: int, workers: int
+        self,
+        files: Sequence[str],
+        selection: Selection,
+        bar: Bar,
+        *,
+        page_size: int,
+        for_analysis: bool,
     ) -> None:
-        super().__init__(files, selection, page_size=page_size, progress=bar.show, workers=workers)
+        super().__init__(
+            files,
+            selection,
+            page_size=page_size,
+            progress=bar.show,
+            workers=len(os.sched_getaffinity(0)) if for_analysis else 1,
+            flatten=for_analysis,
+        )
         self._bar = bar
 
     def hide_progress(self) -> None:
@@ -138,20 +151,21 @@ def open_files(
     narrowing: NarrowingOptions | None = None,
     *,
     progress: bool = True,
-    parallel: bool = False,
+    for_analysis: bool = False,
 ) -> Iterator[Inputs]:
     """Open a command's inputs. With --strict, leaving the block raises if one was not whole.
 
-    `parallel` uses all the cores, for a command that does not mind in what order hosts come.
+    `for_analysis` uses all the cores, so hosts come in turns, and flattens the host's counters.
     """
     narrowing = narrowing or NarrowingOptions()
     selection = (window or WindowOptions()).selection(narrowing.pids)
     # Decoding makes many small maps and no cycles, and collecting so often would double its cost.
     gc.set_threshold(_ALLOCATIONS_BETWEEN_COLLECTIONS)
     allocator.keep_freed_buffers()
-    workers = len(os.sched_getaffinity(0)) if parallel else 1
     with contextlib.closing(Bar(wanted=progress)) as bar:
-        opened = Inputs(files, selection, bar, page_size=narrowing.page_size, workers=workers)
+        opened = Inputs(
+            files, selection, bar, page_size=narrowing.page_size, for_analysis=for_analysis
+        )
         yield opened
     if narrowing.strict and (opened.problems or not opened.complete):
         raise InputError(

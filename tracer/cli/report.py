@@ -79,7 +79,7 @@ def command(
     """
     display.check()
     summary.use_one_thread()
-    with open_files(arguments.files, window, narrowing, parallel=True) as inputs:
+    with open_files(arguments.files, window, narrowing, for_analysis=True) as inputs:
         if display.html is None:
             report = analysis.analyse(inputs, by=display.by)
         else:

@@ -13,6 +13,7 @@ from tracer import files
 from tracer.errors import InputError
 from tracer.recording import bodies, headers, summary
 from tracer.recording.compression import MAGICS, Inflater
+from tracer.recording.flattening import Flattener
 from tracer.recording.frames import MAGIC, MAX_BODY, Scanner
 from tracer.recording.parser import Parser
 from tracer.recording.paths import cannot_read, continues, display_name
@@ -67,10 +68,13 @@ class FileReader:
     """Reads files, any number of times. A file that is `dispensable` may be missing or unreadable.
 
     That is so for those of a folder: a flight recorder removes files while we read, and a power
-    cut can leave its newest one full of zeros.
+    cut can leave its newest one full of zeros. With `flatten`, tables may hold `Counts`.
     """
 
-    def __init__(self, page_size: int, dispensable: Collection[str] = ()) -> None:
+    def __init__(
+        self, page_size: int, dispensable: Collection[str] = (), *, flatten: bool = False
+    ) -> None:
+        self._decode_large = Flattener().decode if flatten else bodies.decode
         self._page_size = page_size
         self._dispensable = dispensable
         self._summaries: dict[str, tuple[list[Part], int]] = {}  # with each file's size
@@ -98,6 +102,7 @@ class FileReader:
                 traces=traces,
                 after=older,
                 beside=beside,
+                decode_large=self._decode_large,
             )
             older = parser if continues(path, following) else None
             yield from self._read_file(path, parser, tally, continued=older is not None)

@@ -47,7 +47,8 @@ class Inputs:
 
     Each iteration starts again, if they are `rereadable`. A file counts once, however often it is
     named. Failures are InputError. With several `workers`, the files of different recorders may be
-    read in that many processes at once, and their batches then come in turns.
+    read in that many processes at once, and their batches then come in turns. With `flatten`,
+    tables may hold `Counts`, which suits only the analysis.
     """
 
     def __init__(
@@ -59,6 +60,7 @@ class Inputs:
         in_time_order: bool = False,
         progress: Progress | None = None,
         workers: int = 1,
+        flatten: bool = False,
     ) -> None:
         named = [os.fspath(path) for path in paths]
         self.files = naming.distinct(naming.find_files(named))
@@ -68,7 +70,7 @@ class Inputs:
         sizes = [_size(path, may_be_gone=path in self.dispensable) for path in self.files]
         self.rereadable = None not in sizes
         self.total_bytes = sum(filter(None, sizes)) if self.rereadable else None
-        self._reader = FileReader(page_size, self.dispensable)
+        self._reader = FileReader(page_size, self.dispensable, flatten=flatten)
         self._in_time_order = in_time_order
         self._progress = progress
         self._workers = workers

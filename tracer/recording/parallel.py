@@ -71,7 +71,7 @@ def _for_sending(table: Table, names: list[str]) -> Table:
     for name, column in table.given.items():
         if isinstance(column, bytes) and is_uniform(column, fields(table.kind)[name].width):
             columns[name] = _Repeated(column[: len(column) // table.length], table.length)
-    if table.kind is HostActivity:
+    if table.kind is HostActivity and not isinstance(columns["vmstat"], Counts):
         counts = columns["vmstat"] = Counts.of(table.values("vmstat"), names)
         names[:] = counts.names[:_MAX_SHARED_NAMES]
     return Table(table.kind, table.length, columns)

@@ -10,9 +10,10 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from tracer.errors import InputError
 from tracer.logs.text_input import TextInput
+from tracer.recording import bodies
 from tracer.recording.compression import BZIP2, GZIP, MAGICS, XZ, ZSTD, Inflater
 from tracer.recording.frames import MAGIC, Scanner
-from tracer.recording.runs import Run, runs
+from tracer.recording.runs import Decode, Run, runs
 from tracer.recording.tables import Malformed
 from tracer.recording.traces import Traces
 from tracer.records.batch import Batch
@@ -31,6 +32,7 @@ class Parser:
     whether it was whole. Pass the same `traces` to the parsers of files that continue each other.
     A rotated log's parser is given that of the older file as `after`. `beside` are the headers of
     the recordings that are read with a text, which may give it a host and a clock.
+    `decode_large` decodes a recording's large bodies.
     """
 
     def __init__(
@@ -43,10 +45,12 @@ class Parser:
         traces: Traces | None = None,
         after: "Parser | None" = None,
         beside: Sequence[Header] = (),
+        decode_large: Decode = bodies.decode,
     ) -> None:
         self.problems: list[str] = []
         self.complete = True
         self._name = name
+        self._decode_large = decode_large
         self._owns_traces = traces is None
         self._traces = Traces(where, headerless=headerless) if traces is None else traces
         self._missing_before = self._traces.missing
@@ -144,7 +148,7 @@ class Parser:
         return None, data
 
     def _take(self, packed_bodies: Iterable[bytes | None]) -> Iterator[Batch]:
-        for run in runs(packed_bodies):
+        for run in runs(packed_bodies, self._decode_large):
             if run is None:
                 self._damage()
             else:

@@ -8,7 +8,7 @@ C part, where it is built, joins the usual ones while they are still packed, and
 the rest. Property tests hold both to what the bodies give one by one.
 """
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from tracer.kfd import native
@@ -16,11 +16,13 @@ from tracer.recording import bodies
 from tracer.recording.bodies import Body
 from tracer.recording.tables import Malformed
 
-NATIVE = native.load("tracer.recording._join")
+NATIVE = native.load("tracer.recording._native")
 
 _SMALL_BYTES = 64 << 10  # a larger body gains nothing from being joined
 _RUN_BYTES = 1 << 20
 _STEP_BYTES = 48 << 10
+
+Decode = Callable[[bytes], Body]
 
 
 class _Piece(NamedTuple):
@@ -69,11 +71,14 @@ class Run:
             yield single
 
 
-def runs(packed_bodies: Iterable[bytes | None]) -> Iterator[Run | None]:
-    """Decode bodies, and group those that may be joined. None stands for damage, in and out."""
+def runs(packed_bodies: Iterable[bytes | None], decode_large: Decode) -> Iterator[Run | None]:
+    """Decode bodies, and group those that may be joined. None stands for damage, in and out.
+
+    `decode_large` decodes those that are too large to be joined.
+    """
     run = Run()
     wanted = None  # the trace and position of a body that would carry on the run
-    for piece in _pieces(packed_bodies):
+    for piece in _pieces(packed_bodies, decode_large):
         if piece is None:
             if run.packed:
                 yield run
@@ -105,12 +110,12 @@ def _count_if_joinable(piece: _Piece) -> int | None:
     return len(order)
 
 
-def _pieces(packed_bodies: Iterable[bytes | None]) -> Iterator[_Piece | None]:
+def _pieces(packed_bodies: Iterable[bytes | None], decode_large: Decode) -> Iterator[_Piece | None]:
     """Decode the bodies, of which the small ones go a step at a time through the C part."""
     step: list[bytes] = []
     step_bytes = 0
     for packed in packed_bodies:
-        if NATIVE and packed is not None and len(packed) <= _SMALL_BYTES:
+        if packed is not None and len(packed) <= _SMALL_BYTES:
             step.append(packed)
             step_bytes += len(packed)
             if step_bytes >= _STEP_BYTES:
@@ -119,14 +124,15 @@ def _pieces(packed_bodies: Iterable[bytes | None]) -> Iterator[_Piece | None]:
             continue
         yield from _join_packed(tuple(step))
         step, step_bytes = [], 0
-        yield None if packed is None else _decode(packed, [packed])
+        yield None if packed is None else _decode(packed, [packed], decode_large)
     yield from _join_packed(tuple(step))
 
 
 def _join_packed(step: tuple[bytes, ...]) -> Iterator[_Piece | None]:
     start = 0
     while start < len(step):
-        count, joined = NATIVE.join(step, start) or (1, step[start])
+        found = NATIVE.join(step, start) if NATIVE else None
+        count, joined = found or (1, step[start])
         parts = step[start : start + count]
         start += count
         piece = _decode(joined, parts)
@@ -136,8 +142,8 @@ def _join_packed(step: tuple[bytes, ...]) -> Iterator[_Piece | None]:
             yield piece
 
 
-def _decode(packed: bytes, parts: Sequence[bytes]) -> _Piece | None:
+def _decode(packed: bytes, parts: Sequence[bytes], decode: Decode = bodies.decode) -> _Piece | None:
     try:
-        return _Piece(bodies.decode(packed), parts)
+        return _Piece(decode(packed), parts)
     except Malformed:
         return None

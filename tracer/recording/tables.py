@@ -10,6 +10,7 @@ from typing import Any
 from tracer.records import custom
 from tracer.records.base import Record
 from tracer.records.batch import Batch
+from tracer.records.counts import Counts
 from tracer.records.schema import BY_NAME, CODES, MAX_DEPTH, Field, fields
 from tracer.records.table import Column, Table, Texts, is_uniform, view
 
@@ -123,9 +124,11 @@ def _unpack_objects(field: Field, values: tuple[Any, ...]) -> list[Any]:
     return list(values)
 
 
-def _unpack_column(field: Field, packed: Mapping[str, Any], count: int) -> Column:
+def _unpack_column(field: Field, packed: Mapping[str, Any], count: int) -> Column | Counts:
     if field.form == "object":
-        values = expect(packed.get("values"), tuple)
+        values = expect(packed.get("values"), tuple, Counts)
+        if isinstance(values, Counts):  # checked as it was flattened
+            return values
         if len(values) != count:
             raise Malformed
         return _unpack_objects(field, values)
@@ -161,7 +164,7 @@ def _find_kind(packed: Mapping[str, Any]) -> type[Record] | None:
 
 
 def _unpack_table(kind: type[Record], packed: Mapping[str, Any], count: int) -> Table:
-    columns = {}
+    columns: dict[str, Any] = {}
     for name, field in fields(kind).items():
         if name in packed:
             columns[name] = _unpack_column(field, expect(packed[name], dict), count)

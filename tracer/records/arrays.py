@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 
 from tracer.records.base import Record
 from tracer.records.batch import Batch
+from tracer.records.counts import Counts
 from tracer.records.header import NO_HEADER, Header
 from tracer.records.schema import BY_NAME, CODES, Field, enum_name, fields, find_kind
 from tracer.records.table import Column, Table, Texts
@@ -72,8 +73,9 @@ def take_rows(table: Table, rows: Array) -> Table:
     """Return a table of the records at these positions, in this order."""
     columns: dict[str, Column] = {}
     for name, column in table.given.items():
-        if isinstance(column, list):
-            columns[name] = [column[row] for row in rows.tolist()]
+        if isinstance(column, list | Counts):
+            values = table.values(name)
+            columns[name] = [values[row] for row in rows.tolist()]
         elif isinstance(column, Texts):
             columns[name] = Texts(raw(table, name)[rows].tobytes(), column.names)
         else:

@@ -105,10 +105,13 @@ def _nulls(field: Field, length: int) -> Column:
 def _join(field: Field, parts: list[Any]) -> Any:
     if field.form not in ("object", "text"):
         return b"".join(parts)
-    if all(isinstance(part, Counts) for part in parts):
-        return Counts.join(parts)
+    flat = next((part for part in parts if isinstance(part, Counts)), None)
+    if flat is not None:
+        return Counts.join(
+            [p if isinstance(p, Counts) else Counts.of(p, flat.names) for p in parts]
+        )
     if field.form == "object":
-        return list(chain.from_iterable(unpack(field, part) for part in parts))
+        return list(chain.from_iterable(parts))
     if all(part.names == parts[0].names for part in parts):
         return Texts(b"".join(part.codes for part in parts), parts[0].names)
     return pack(field, [name for part in parts for name in unpack(field, part)])
