@@ -12,9 +12,16 @@ from tracer.records.table import Table
 _MAX_PAGE_SIZE = 1 << 30
 _TIME_BYTES = 8  # every kind's first column is its time
 
+_ReadReady = Callable[[int, int, int, set[int]], list[tuple[int, int, bytes]]]
+
 
 class Decoder:
-    """`feed` takes the timed lines, in C where that is built. The rest are given to `add`."""
+    """`feed` takes the timed lines, in C where that is built. The rest are given to `add`.
+
+    With the C part there is also `read_ready(epoll_fd, most_fds, short_bytes, held_back_fds)`. It
+    reads each ready descriptor once, and feeds itself those reads that are short and not held back.
+    For each read it returns the descriptor, the size or else -errno, and the bytes not yet taken.
+    """
 
     def __init__(self, page_size: int, *, prefixed: bool = False) -> None:
         if not 0 < page_size <= _MAX_PAGE_SIZE:
@@ -25,6 +32,9 @@ class Decoder:
         self.feed = self._timed.feed
         self.count = self._timed.count
         self.latest_ns = self._timed.latest_ns
+        self.read_ready: _ReadReady | None = None
+        if native.MODULE:
+            self.read_ready = self._timed.read_ready  # type: ignore[attr-defined]
 
     def add(self, record: Record) -> None:
         """Gather a record that was decoded elsewhere, after all that came so far."""

@@ -18,7 +18,7 @@ from tracer.kfd import device
 from tracer.kfd.decoder import Decoder
 from tracer.kfd.pacing import ReadPacer
 from tracer.kfd.pump import END_OF_INPUT, Pump
-from tracer.kfd.stream import READ_SIZE, Capacity, Echoes, Stream
+from tracer.kfd.stream import LONGEST_LINE, READ_SIZE, Capacity, Echoes, Stream
 
 # A batch goes out at this size, however soon that is.
 MAX_GATHERED_RECORDS = 32768
@@ -76,6 +76,7 @@ class QueueReader:
         self._capacity = Capacity(version)
         self._echoes = Echoes()
         self._pumps: dict[Pump, list[Queue]] = {}
+        self._held_back: set[int] = set()  # descriptors whose streams need their next read
         self._on_failure = on_failure
         self.decoder = Decoder(os.sysconf("SC_PAGE_SIZE"))
         self.pacer = ReadPacer(self._capacity)
@@ -96,6 +97,7 @@ class QueueReader:
         for queue in queues:
             if pump and queue.stream.lane.busy:
                 continue
+            self._note_needs(queue)
             try:
                 self._set_of(queue).add(queue)
             except OSError as error:
@@ -116,13 +118,31 @@ class QueueReader:
             self._set_of(queue).discard(queue)
         for queue in queues:
             queue.stream.finish()
+            self._held_back.discard(queue.fd)
 
     def read_ready(self, queues: QueueSet) -> bool:
         """Read each queue that holds anything, once. Return whether there was one."""
-        ready = queues.ready()
-        for queue in ready:
-            self._read(queue)
-        return bool(ready)
+        read_in_c = self.decoder.read_ready
+        if read_in_c is None or queues.epoll.closed:
+            ready = queues.ready()
+            for queue in ready:
+                self._read(queue)
+            return bool(ready)
+        # A round in Python would cost more than its decoding, so C takes all the usual reads.
+        short_bytes = self._capacity.size_bytes - LONGEST_LINE
+        most_fds = len(queues.queues) or 1
+        reads = read_in_c(queues.epoll.fileno(), most_fds, short_bytes, self._held_back)
+        for fd, size, rest in reads:
+            if size < 0:
+                self._fail(queues.queues[fd], -size)
+            elif len(rest) == size:
+                self._take_read(queues.queues[fd], rest)
+            else:
+                self.pacer.count_read(fd, size)
+                if rest:
+                    queues.queues[fd].stream.feed(rest)
+                    self._note_needs(queues.queues[fd])
+        return bool(reads)
 
     def read_everything(self, *, empty_pumps: bool = False) -> None:
         """Read the busy queues and then the rare ones, so that what led to an event precedes it.
@@ -166,11 +186,21 @@ class QueueReader:
         except OSError as error:
             self._fail(queue, error.errno or errno.EIO)
             return
-        if data:
-            self.pacer.count_read(queue.fd, len(data))
-            queue.stream.feed_read(data)
-        else:
+        self._take_read(queue, data)
+
+    def _take_read(self, queue: Queue, data: bytes) -> None:
+        if not data:
             self._fail(queue, END_OF_INPUT)
+            return
+        self.pacer.count_read(queue.fd, len(data))
+        queue.stream.feed_read(data)
+        self._note_needs(queue)
+
+    def _note_needs(self, queue: Queue) -> None:
+        if queue.stream.needs_next_read:
+            self._held_back.add(queue.fd)
+        else:
+            self._held_back.discard(queue.fd)
 
     def _fail(self, queue: Queue, number: int) -> None:
         self._set_of(queue).discard(queue)

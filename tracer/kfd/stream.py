@@ -65,6 +65,11 @@ class Stream:
         # Called once, with the pid in the first line that has one.
         self.on_first_pid: Callable[[int], None] | None = None
 
+    @property
+    def needs_next_read(self) -> bool:
+        """Whether the next read must come through here even if it has only whole, timed lines."""
+        return bool(self._rest or self.on_first_pid or self.lane.named)
+
     def feed_read(self, data: bytes) -> None:
         """Decode one whole read, and judge by its length whether lines may have been dropped."""
         if len(data) > SMALL_QUEUE:

@@ -1,9 +1,14 @@
 /* tracer.kfd._native: the decoder, the pairer and the pump as Python types. */
 #define PY_SSIZE_T_CLEAN
 #include <Python.h>
+#include <errno.h>
+#include <sys/epoll.h>
 #include <time.h>
+#include <unistd.h>
 
 #include "native.h"
+
+enum { QUEUE_READ_BYTES = 16384 }; /* READ_SIZE in stream.py */
 
 typedef struct {
     PyObject_HEAD
@@ -87,6 +92,56 @@ METHOD(lines_feed)
         return wrong("the offset is outside the data");
     size_t taken = decoder_feed(&SELF->decoder, data + offset, (size_t)(size - offset));
     return SELF->decoder.out_of_memory ? PyErr_NoMemory() : PyLong_FromSize_t((size_t)offset + taken);
+}
+
+/* Appends (fd, size, rest) for one read, unless it would block. A failure's size is -errno. */
+static bool read_one(struct decoder *decoder, int fd, Py_ssize_t short_bytes, PyObject *held_back,
+                     PyObject *reads)
+{
+    char data[QUEUE_READ_BYTES];
+    Py_ssize_t size = read(fd, data, sizeof data), taken = 0;
+    if (size < 0 && (errno == EAGAIN || errno == EINTR))
+        return true;
+    Py_ssize_t result = size < 0 ? -errno : size;
+    size = size < 0 ? 0 : size;
+
+    PyObject *number = PyLong_FromLong(fd);
+    int is_held_back = number ? PySet_Contains(held_back, number) : -1;
+    Py_XDECREF(number);
+    if (is_held_back < 0)
+        return false;
+    if (!is_held_back && size <= short_bytes)
+        taken = (Py_ssize_t)decoder_feed(decoder, data, (size_t)size);
+    if (decoder->out_of_memory) {
+        PyErr_NoMemory();
+        return false;
+    }
+    PyObject *entry = Py_BuildValue("iny#", fd, result, data + taken, size - taken);
+    bool is_added = entry && PyList_Append(reads, entry) == 0;
+    Py_XDECREF(entry);
+    return is_added;
+}
+
+/* `Decoder.read_ready` in decoder.py describes it. */
+METHOD(lines_read_ready)
+{
+    int epoll, most;
+    Py_ssize_t short_bytes;
+    PyObject *held_back;
+    if (!PyArg_ParseTuple(arguments, "iinO", &epoll, &most, &short_bytes, &held_back))
+        return NULL;
+    if (most < 1)
+        return wrong("there must be room for a descriptor");
+    struct epoll_event *ready = malloc((size_t)most * sizeof *ready);
+    if (!ready)
+        return PyErr_NoMemory();
+    int count = epoll_wait(epoll, ready, most, 0);
+    PyObject *reads = count < 0 && errno != EINTR ? PyErr_SetFromErrno(PyExc_OSError) : PyList_New(0);
+    for (int i = 0; reads && i < count; i++)
+        if (!read_one(&SELF->decoder, ready[i].data.fd, short_bytes, held_back, reads))
+            Py_CLEAR(reads);
+    free(ready);
+    return reads;
 }
 
 METHOD(lines_mark)
@@ -286,6 +341,7 @@ static void pump_dealloc(PyObject *self)
 
 static PyMethodDef lines_methods[] = {
     {"feed", lines_feed, METH_VARARGS, NULL},
+    {"read_ready", lines_read_ready, METH_VARARGS, NULL},
     {"mark", lines_mark, METH_VARARGS, NULL},
     {"count", lines_count, METH_NOARGS, NULL},
     {"latest_ns", lines_latest_ns, METH_NOARGS, NULL},
