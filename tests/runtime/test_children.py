@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+import time
 from collections import Counter
 
 import pytest
@@ -79,12 +80,16 @@ def test_children_leaves_nothing_in_the_job(tmp_path):
     command = ["sh", "-c", '"$@"; true', "sh", *hsa_job("kernels:2", "pause")]
 
     def footprint(**options):
+        """Count threads and descriptors. What stays is the least of several looks."""
+        looks = []
         with rig.running(command, **options) as process:
             pid = wait_for_pause(process)
-            found = len(os.listdir(f"/proc/{pid}/task")), len(os.listdir(f"/proc/{pid}/fd"))
+            for _ in range(20):
+                looks.append([len(os.listdir(f"/proc/{pid}/{name}")) for name in ("task", "fd")])
+                time.sleep(0.05)
             resume(process)
             assert process.wait() == 0
-        return found
+        return tuple(map(min, zip(*looks, strict=True)))
 
     untraced = footprint(traced=False)
     assert footprint(options=["--children"], before=unprivileged()) == untraced
