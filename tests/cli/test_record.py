@@ -46,9 +46,11 @@ def test_a_real_recording_on_any_machine():
 
 
 LOOK_AROUND = (
-    "cat /proc/$$/environ; ls /proc/$$/fd; grep -E '^(Sig[IB]|Umask|NoNewPrivs)' /proc/$$/status; "
-    'cat /proc/$$/limits; cut -d" " -f5,6,7,18,19,41 /proc/$$/stat; cat; printf "%s|" "$@"'
+    'cat /proc/$$/environ; ls /proc/$$/fd; cat /proc/$$/limits; cut -d" " -f5,6,7,18,19,41 '
+    '/proc/$$/stat; cat; printf "%s|" "$@"'
 )
+# No shell runs this one, because a shell changes its own signal mask around each fork.
+LOOK_AT_SIGNALS = ["grep", "-E", "^(Sig[IB]|Umask|NoNewPrivs)", "/proc/self/status"]
 
 
 # What the docs say that an unprivileged trace adds, in order to cover the command's workers.
@@ -69,17 +71,23 @@ def test_the_command_sees_what_it_would_without_us(driver, ignored, covers_worke
     env = {name: driver.env[name] for name in ("PATH", "LD_PRELOAD", "KFD_STANDIN")}
     options = {"env": env | {"ODD": "\udcff\n"}, "preexec_fn": prepare, "close_fds": False}
     options |= {"input": b"in", "capture_output": True}
-    job = ["bash", "-c", LOOK_AROUND, "bash", "--help", "", "\udcff"]
-    alone = subprocess.run(job, **options)
     record = (
         [*unprivileged(), KFD_TRACER, "record"]
         if covers_workers
         else [KFD_TRACER, "record", "--no-children"]
     )
-    traced = subprocess.run([*record, "--", *job], **options)
-    seen = FOR_WORKERS.sub(b"", traced.stdout) if covers_workers else traced.stdout
-    assert (traced.returncode, seen) == (0, alone.stdout)
-    assert alone.stdout.endswith(b"in--help||\xff|")
+
+    def seen_either_way(job):
+        alone = subprocess.run(job, **options)
+        traced = subprocess.run([*record, "--force", "--", *job], **options)
+        seen = FOR_WORKERS.sub(b"", traced.stdout) if covers_workers else traced.stdout
+        assert (traced.returncode, seen) == (0, alone.stdout)
+        return seen
+
+    shell = ["bash", "-c", LOOK_AROUND, "bash", "--help", "", "\udcff"]
+    assert seen_either_way(shell).endswith(b"in--help||\xff|")
+    blocked = re.search(rb"SigBlk:\t(\w+)", seen_either_way(LOOK_AT_SIGNALS))[1]
+    assert bool(int(blocked, 16) & 1 << signal.SIGUSR2 - 1) == bool(ignored)
 
 
 @pytest.mark.parametrize(
