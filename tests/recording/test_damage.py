@@ -18,6 +18,7 @@ from tracer.export import jsonl
 from tracer.recording import frames
 from tracer.recording.compression import ZSTD, _zstd, compress
 from tracer.recording.encoder import Encoder
+from tracer.recording.parser import Parser
 
 GROUPS = [
     [r.QueueEvict(time_ns=10 * group + n, pid=7, gpu_id=10, trigger="svm") for n in range(group)]
@@ -159,6 +160,19 @@ def test_past_the_limits_comes_a_clear_refusal_under_a_cap_on_memory_and_cpu(nam
     (line,) = [line for line in done.stderr.splitlines() if "C part" not in line]
     assert message in line
     assert done.stdout == ""
+
+
+@pytest.mark.parametrize("compressed", [False, True])
+def test_the_frames_before_a_refusal_are_given_out(compressed, monkeypatch):
+    monkeypatch.setattr(frames, "_FREE_WASTE_BYTES", 0)
+    monkeypatch.setattr(frames, "_WASTE_PER_BYTE", 0)
+    data, _ = small(compressed)
+    last_frame_damaged = data[:-1] + bytes([data[-1] ^ 1])
+    records = []
+    with pytest.raises(InputError, match="too damaged"):
+        for batch in Parser("input").feed(last_frame_damaged):
+            records += batch
+    assert records == ALL
 
 
 def test_damage_is_a_warning_unless_strict(tmp_path):

@@ -182,10 +182,10 @@ class Inflater:
                 self._used = 0
 
     def _give_up(self) -> Iterator[None]:
-        self._effort.waste(self._used)
-        del self._buffer[: next_start(self._buffer, self._magic)]
         if self._member or not self._seeking:
             yield None
+        self._effort.waste(self._used)  # which may raise, so what was gathered has gone out first
+        del self._buffer[: next_start(self._buffer, self._magic)]
         self._member, self._used, self._seeking = None, 0, True
 
 

@@ -70,6 +70,13 @@ class Scanner:
             yield None
 
     def _scan(self, *, last: bool) -> Iterator[bytes | None]:
+        try:
+            yield from self._find_bodies(last=last)
+        except InputError:
+            yield None  # so that whoever gathers bodies gives out those from before the damage
+            raise
+
+    def _find_bodies(self, *, last: bool) -> Iterator[bytes | None]:
         buffer = self._buffer
         while buffer:
             if not buffer.startswith(MAGIC) and not MAGIC.startswith(buffer[: len(MAGIC)]):
