@@ -18,7 +18,7 @@ from tracer.kfd import device
 from tracer.kfd.decoder import Decoder
 from tracer.kfd.pacing import ReadPacer
 from tracer.kfd.pump import END_OF_INPUT, Pump
-from tracer.kfd.stream import LONGEST_LINE, READ_SIZE, Capacity, Echoes, Stream
+from tracer.kfd.stream import READ_SIZE, Capacity, Echoes, Stream
 
 # A batch goes out at this size, however soon that is.
 MAX_GATHERED_RECORDS = 32768
@@ -129,7 +129,7 @@ class QueueReader:
                 self._read(queue)
             return bool(ready)
         # A round in Python would cost more than its decoding, so C takes all the usual reads.
-        short_bytes = self._capacity.size_bytes - LONGEST_LINE
+        short_bytes = self._capacity.short_read_bytes
         most_fds = len(queues.queues) or 1
         reads = read_in_c(queues.epoll.fileno(), most_fds, short_bytes, self._held_back)
         for fd, size, rest in reads:

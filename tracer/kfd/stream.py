@@ -31,6 +31,11 @@ class Capacity:
     def __init__(self, version: tuple[int, int]) -> None:
         self.size_bytes = LARGE_QUEUE if version >= _LARGE_QUEUE_VERSION else SMALL_QUEUE
 
+    @property
+    def short_read_bytes(self) -> int:
+        """The longest read that left room for any line, and so proves that none was dropped."""
+        return self.size_bytes - LONGEST_LINE
+
 
 class Echoes:
     """Some drivers send a named line to every descriptor, and one trace may have several."""
@@ -74,14 +79,13 @@ class Stream:
         """Decode one whole read, and judge by its length whether lines may have been dropped."""
         if len(data) > SMALL_QUEUE:
             self._capacity.size_bytes = LARGE_QUEUE
-        size = self._capacity.size_bytes
-        if len(data) <= size - LONGEST_LINE:
+        if len(data) <= self._capacity.short_read_bytes:
             self.feed(data)
             return
         if not self.lane.named:
             # A line that did not fit is dropped, but a shorter one after it may still get in.
             longest = max(map(len, data[-4 * LONGEST_LINE :].split(b"\n"))) + 1
-            gap = data.find(b"\n", size - longest) + 1
+            gap = data.find(b"\n", self._capacity.size_bytes - longest) + 1
             if 0 < gap < len(data):
                 self.feed(data[:gap])
                 self.lost("driver")
