@@ -21,6 +21,7 @@ BZIP2 = b"BZh"
 MAGICS = (ZSTD, GZIP, XZ, BZIP2)
 
 _SMALL_MEMBER_BYTES = 64 << 10  # both compressed and plain
+# A member that ends copies the rest of its step, and a false start is charged for all of it.
 _FIRST_INPUT_STEP = 2 << 10
 _INPUT_STEP = 64 << 10
 _OUTPUT_STEP = 1 << 20

@@ -16,13 +16,20 @@ _KIND, _COLUMN = HostActivity.kind, "vmstat"
 
 
 class Flattener:
-    """It remembers the counters' names, since columns with the same codes are quicker to join."""
+    """Decodes the large bodies of one reader's inputs.
+
+    A counter keeps its code from body to body, since columns with the same codes are quicker to
+    join.
+    """
 
     def __init__(self) -> None:
         self._names: tuple[bytes, ...] = ()
 
     def decode(self, packed: bytes) -> Body:
-        """Do as `bodies.decode`. Anything unusual, or a lack of the C part, leaves the dicts."""
+        """Decode a body, with `Counts` for the host's counters. Raises Malformed.
+
+        The counters stay dicts if anything about them is unusual, or the C part is not built.
+        """
         found = None
         if runs.NATIVE:
             found = runs.NATIVE.flatten(packed, _KIND.encode(), _COLUMN.encode(), self._names)

@@ -65,7 +65,8 @@ class _Repeated:
 def _for_sending(table: Table, names: list[str]) -> Table:
     """Return a table that is cheaper to pickle, and good for nothing else until it is unpickled.
 
-    Dicts would cost as much to send as to read, so they are flattened. `names` keeps their keys.
+    Dicts would cost as much to send as to read, so those that the reader has left, as it does in
+    small frames, are flattened here. `names` keeps their keys from one table to the next.
     """
     columns: dict[str, Any] = dict(table.given)
     for name, column in table.given.items():

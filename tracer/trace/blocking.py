@@ -72,7 +72,10 @@ class Blocking(Generic[C]):
         return result
 
     def call_here(self, function: Callable[[C], Any]) -> Any:
-        """Do the same on the caller's thread, which must be a worker. Once closed, do nothing."""
+        """Call `function` with the file on this thread, which must not be the event loop's.
+
+        The file is opened first if need be. Once it has been closed, nothing is called.
+        """
         with self._lock:
             if self._closed:
                 return None
