@@ -42,6 +42,8 @@ def fuzz_python(name, corpus, *options):
 
 
 def main(seconds="60", *names):
+    from support import sanitizers
+
     failed = []
     for path in sorted(HERE.glob("fuzz_*")):
         if names and path.stem.removeprefix("fuzz_") not in names:
@@ -54,8 +56,7 @@ def main(seconds="60", *names):
                 ["clang", *flags, "-fno-sanitize-recover=all", path, "-o", path.stem], check=True
             )
             plant(corpus, c_seeds())
-            # Older sanitizers cannot cope with the address randomisation of newer kernels.
-            command = ["setarch", "-R", f"./{path.stem}"]
+            command = [*sanitizers.fixed_addresses(), f"./{path.stem}"]
         options = [f"-max_total_time={seconds}", "-timeout=30", f"-artifact_prefix={path.stem}-"]
         done = subprocess.run(
             [*command, corpus, *options], capture_output=True, text=True, errors="replace"

@@ -2,15 +2,13 @@
 
 import fcntl
 import os
-import platform
 import random
 import struct
-import subprocess
 
 import pytest
 from fuzz import fuzz_shim_records
 
-from support import need_program
+from support import sanitizers
 from support.runtime import PROGRAMS, need_shim
 from support.shim_buffer import BEGUN, LOG_HEAD_AT, JobsSide, entry, message, sealed_memory
 from tracer.records import ApiCall, CodeObjectUnload, Kernel, KernelSymbol, Lost
@@ -26,16 +24,7 @@ def job():
 
 @pytest.mark.parametrize("sanitizer", ["thread", "address,undefined"])
 def test_each_entry_is_delivered_once_or_counted(tmp_path, sanitizer):
-    flags = ["-O1", "-g", "-Wall", "-Wextra", "-Werror", "-pthread", "-fno-sanitize-recover=all"]
-    source, built = PROGRAMS / "ring_stress.c", tmp_path / "stress"
-    command = [need_program("gcc"), *flags, f"-fsanitize={sanitizer}", source, "-o", built]
-    subprocess.run(command, check=True)
-    # Older sanitizers cannot cope with how much newer kernels randomise addresses.
-    fixed = [need_program("setarch"), platform.machine(), "-R"]
-    if subprocess.run([*fixed, "true"], capture_output=True).returncode:
-        fixed = []
-    done = subprocess.run([*fixed, built], capture_output=True, text=True)
-    assert (done.returncode, done.stdout, done.stderr) == (0, "ok\n", "")
+    assert sanitizers.run(PROGRAMS / "ring_stress.c", sanitizer, tmp_path) == "ok\n"
 
 
 def test_a_begun_entry_holds_up_no_other_and_is_open_at_the_end(job):

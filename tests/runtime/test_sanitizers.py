@@ -4,7 +4,7 @@ import subprocess
 
 import pytest
 
-from support import ROOT, need_program
+from support import ROOT, need_program, sanitizers
 from support.runtime import NEWEST, Rig, hsa_job, program, python_job
 from tracer.records import Allocation, Mark
 
@@ -22,11 +22,7 @@ def sanitized(tmp_path_factory):
     options = "detect_leaks=0:alloc_dealloc_mismatch=0:new_delete_type_mismatch=0"
     options += ":verify_asan_link_order=0:protect_shadow_gap=0"
     script = f'HSA_TOOLS_LIB={shim} ASAN_OPTIONS={options} LD_PRELOAD="$LD_PRELOAD {library}" "$@"'
-    # Older sanitizers cannot cope with how much newer kernels randomise addresses.
-    fixed = [need_program("setarch"), "-R"]
-    if subprocess.run([*fixed, "true"], capture_output=True).returncode:
-        fixed = []
-    return [*fixed, "sh", "-c", script, "sh"]
+    return [*sanitizers.fixed_addresses(), "sh", "-c", script, "sh"]
 
 
 def test_queues_copies_and_batches(tmp_path, sanitized):

@@ -1,8 +1,19 @@
 """Building and running a C program under gcc's sanitizers."""
 
+import platform
 import subprocess
 
 from support import need, need_program
+
+
+def fixed_addresses():
+    """Return the words to put before a sanitized program, or none where a container forbids them.
+
+    Older sanitizers cannot cope with how much newer kernels randomise addresses.
+    """
+    words = [need_program("setarch"), platform.machine(), "-R"]
+    is_allowed = subprocess.run([*words, "true"], capture_output=True).returncode == 0
+    return words if is_allowed else []
 
 
 def run(source, sanitizers, folder, *flags, input=b""):
@@ -13,8 +24,7 @@ def run(source, sanitizers, folder, *flags, input=b""):
     built = subprocess.run(probe, input=b"int main(void) {}", capture_output=True)
     need(built.returncode == 0, f"gcc has no {sanitizers} sanitizer")
     subprocess.run([*gcc, source, "-o", folder / "run"], check=True)
-    # gcc 12's sanitizers cannot cope with the address randomisation of newer kernels.
-    command = [need_program("setarch"), "-R", folder / "run"]
+    command = [*fixed_addresses(), folder / "run"]
     done = subprocess.run(command, input=input, capture_output=True)
     assert (done.returncode, done.stderr.decode()) == (0, "")
     return done.stdout.decode()
