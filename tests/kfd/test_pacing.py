@@ -27,15 +27,18 @@ def flow(rate, start, seconds):
     return [start + n / rate for n in range(int(rate * seconds))]
 
 
-def read(times, queue_bytes=8192, limit=LONGEST_PAUSE):
-    """A reader that wakes at once, or else when its pause is over."""
+def read(times, queue_bytes=8192, limit=LONGEST_PAUSE, held_up=0):
+    """A reader that wakes at once, or else when its pause is over.
+
+    Now and then, while it pauses, the machine stops it after a read for `held_up` seconds.
+    """
     pacer = ReadPacer(Capacity(VERSIONS[queue_bytes]))
     pacer.limit = limit
     times = [*sorted(times), math.inf]
-    now = longest = 0.0
+    began = now = longest = 0.0
     taken = wakeups = lost = 0
     while times[taken] < math.inf:
-        now = now + pacer.pause if pacer.pause else times[taken]
+        began = now = max(now, began + pacer.pause if pacer.pause else times[taken])
         waiting = next(n for n in itertools.count() if times[taken + n] > now)
         taken += waiting
         kept = min(waiting, queue_bytes // LINE_BYTES)
@@ -43,7 +46,9 @@ def read(times, queue_bytes=8192, limit=LONGEST_PAUSE):
         wakeups += 1
         if kept:
             pacer.count_read(3, kept * LINE_BYTES)
-        pacer.end_round(now)
+        if pacer.pause and wakeups % 100 == 0:
+            now += held_up
+        pacer.end_round(began, now)
         longest = max(longest, pacer.pause)
     return Outcome(wakeups, lost, longest)
 
@@ -71,6 +76,13 @@ def test_the_pause_is_what_the_sinks_allow():
     assert read(flow(1_000, 100, 1), limit=0.005).longest_pause == 0.005
 
 
+@pytest.mark.parametrize("held_up", [0.0025, 0.003, 0.02])
+def test_being_held_up_after_a_read_is_not_taken_for_a_storm(held_up):
+    """Pauses would then end for longer each time, and on a busy machine soon for good."""
+    times = flow(50_000, 100, 2)
+    assert read(times, held_up=held_up).wakeups < 1.05 * read(times).wakeups
+
+
 def test_a_job_that_faults_in_bursts_is_paced_for_its_bursts():
     bursts = [at for step in range(100) for at in flow(40_000, 100 + step * 0.03, 0.005)]
     assert read(bursts).lost == 0
@@ -91,7 +103,7 @@ def test_only_close_bursts_that_fill_the_queue_keep_the_reader_alert(read_bytes,
     for burst in range(20):
         now = 100 + burst * gap
         pacer.count_read(3, read_bytes)
-        pacer.end_round(now)
+        pacer.end_round(now, now)
         assert (pacer.alert_until > now) == (is_alert and burst > 0)
         assert pacer.alert_until <= now + ALERT_GAP
 

@@ -78,7 +78,7 @@ class ReadPacer:
         self._peak_rate = 0.0  # bytes a second into one queue
         self._no_pause_until = 0.0
         self._hold_off = FIRST_HOLD_OFF
-        self._previous_round = 0.0
+        self._previous_round = 0.0  # when it began
         self._longest_read = 0  # in this round
         self._window_start = 0.0
         self._window_rounds = 0
@@ -90,8 +90,13 @@ class ReadPacer:
         if size_bytes > self._longest_read:
             self._longest_read = size_bytes
 
-    def end_round(self, now: float) -> None:
-        """Note that every queue that held anything has been read, and set `pause`."""
+    def end_round(self, began: float, now: float) -> None:
+        """Note that every queue that held anything has been read since `began`, and set `pause`.
+
+        The machine may hold us up before a round's reads or after them. So the time in which a
+        queue filled is counted from the beginning of one round to the end of another, or else
+        a delay would pass for a storm.
+        """
         if not self._longest_read:
             self.pause = 0.0  # the flow has stopped
             return
@@ -104,11 +109,12 @@ class ReadPacer:
             if now - self._nearly_full_at < ALERT_GAP:
                 self.alert_until = now + ALERT_GAP
             self._nearly_full_at = now
-        self._previous_round = now
+        self._previous_round = began
         self._longest_read = 0
         self._window_rounds += 1
         if now - self._window_start >= RATE_WINDOW:
             self._end_window(now)
+            self._window_start = began
 
     def _note_nearly_full(self, now: float, gap: float) -> None:
         may_follow_silence = not self.pause and gap > 2 * RATE_WINDOW
@@ -140,7 +146,6 @@ class ReadPacer:
         elif elapsed / self._window_rounds < pause:
             # Where events come further apart than the pause, it would only add wake-ups.
             self.pause = pause
-        self._window_start = now
         self._window_rounds = 0
         self._window_bytes.clear()
 

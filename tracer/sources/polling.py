@@ -158,15 +158,17 @@ class Poller:
                 self._ticker.set_period(pacer.pause)
                 await trio.lowlevel.wait_readable(self._ticker.fd)
                 self._ticker.clear()
+                began = time.monotonic()
                 reader.read_ready(reader.busy)
             else:
                 await self._wait_for_events()
+                began = time.monotonic()
                 # A burst can fill a queue in less time than a turn of the event loop takes.
-                deadline = time.monotonic() + BURST_SECONDS
+                deadline = began + BURST_SECONDS
                 while reader.read_ready(reader.busy) and time.monotonic() < deadline:
                     pass
             now = time.monotonic()
-            pacer.end_round(now)
+            pacer.end_round(began, now)
             count = self._decoder.count()
             if count >= MAX_GATHERED_RECORDS:
                 self._send_and_rest()
