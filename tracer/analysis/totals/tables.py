@@ -194,7 +194,7 @@ class Groups:
         return Index(self._reduce(pick(rows, order)))
 
     def _compact(self) -> Rows:
-        rows = joined(self._parts, self._keys + len(self._folds))
+        rows = list(joined(self._parts, self._keys + len(self._folds)))
         self._parts = []
         rows = self._fold(rows)
         while len(rows[0]) > self._limit:
@@ -206,6 +206,10 @@ class Groups:
         return rows
 
     def _fold(self, rows: Rows) -> Rows:
+        """Fold the rows that have equal keys, and return the same list with new columns.
+
+        Each column is replaced in turn, so that a large table is not in memory three times over.
+        """
         # Sorting a hash with the row's number in its low bits is ten times as fast as `lexsort`.
         # Keys that collide may stay in several rows, until `index` sorts them exactly.
         length = len(rows[0])
@@ -215,16 +219,20 @@ class Groups:
         order |= np.arange(length)
         order.sort()
         order &= low_bits
-        return self._reduce([column.take(order) for column in rows])
+        for index, column in enumerate(rows):
+            rows[index] = column.take(order)
+        return self._reduce(rows)
 
     def _reduce(self, rows: Rows) -> Rows:
-        """Fold each run of rows that have equal keys into one."""
-        keys, values = rows[: self._keys], rows[self._keys :]
-        starts = starts_of(*keys)
+        """Fold each run of rows that have equal keys into one, by replacing the list's columns."""
+        starts = starts_of(*rows[: self._keys])
         if len(starts) == len(rows[0]):
             return rows
-        pairs = zip(self._folds, values, strict=True)
-        return [*pick(keys, starts), *(_fold_runs(fold, column, starts) for fold, column in pairs)]
+        for index in range(self._keys):
+            rows[index] = rows[index].take(starts)
+        for index, fold in enumerate(self._folds, start=self._keys):
+            rows[index] = _fold_runs(fold, rows[index], starts)
+        return rows
 
 
 def _fold_runs(fold: np.ufunc, column: Ints, starts: Ints) -> Ints:
