@@ -230,7 +230,7 @@ class Groups:
             return rows
         for index in range(self._keys):
             rows[index] = rows[index].take(starts)
-        for index, fold in enumerate(self._folds, start=self._keys):
+        for index, fold in zip(range(self._keys, len(rows)), self._folds, strict=True):
             rows[index] = _fold_runs(fold, rows[index], starts)
         return rows
 
