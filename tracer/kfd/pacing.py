@@ -113,8 +113,7 @@ class ReadPacer:
         self._longest_read = 0
         self._window_rounds += 1
         if now - self._window_start >= RATE_WINDOW:
-            self._end_window(now)
-            self._window_start = began
+            self._end_window(began, now)
 
     def _note_nearly_full(self, now: float, gap: float) -> None:
         may_follow_silence = not self.pause and gap > 2 * RATE_WINDOW
@@ -126,7 +125,7 @@ class ReadPacer:
             self.pause = 0.0
         self._no_pause_until = max(self._no_pause_until, now + FIRST_HOLD_OFF)
 
-    def _end_window(self, now: float) -> None:
+    def _end_window(self, began: float, now: float) -> None:
         elapsed = now - self._window_start
         # With no pause, a longer window is a short flow and then silence, which must not dilute it.
         flow_seconds = elapsed
@@ -146,6 +145,7 @@ class ReadPacer:
         elif elapsed / self._window_rounds < pause:
             # Where events come further apart than the pause, it would only add wake-ups.
             self.pause = pause
+        self._window_start = began
         self._window_rounds = 0
         self._window_bytes.clear()
 
