@@ -19,8 +19,9 @@ class Decoder:
     """`feed` takes the timed lines, in C where that is built. The rest are given to `add`.
 
     With the C part there is also `read_ready(epoll_fd, most_fds, short_bytes, held_back_fds)`. It
-    reads each ready descriptor once, and feeds itself those reads that are short and not held back.
-    For each read it returns the descriptor, the size or else -errno, and the bytes not yet taken.
+    reads each ready descriptor once. It decodes a read of up to `short_bytes` at once, unless the
+    descriptor is among `held_back_fds`, whose bytes the caller must see. For each read it returns
+    the descriptor, the size or else -errno, and the bytes that it did not decode.
     """
 
     def __init__(self, page_size: int, *, prefixed: bool = False) -> None:

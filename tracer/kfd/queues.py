@@ -197,6 +197,7 @@ class QueueReader:
         self._note_needs(queue)
 
     def _note_needs(self, queue: Queue) -> None:
+        """Note whether the C part must leave this queue's next read to its stream."""
         if queue.stream.needs_next_read:
             self._held_back.add(queue.fd)
         else:

@@ -72,7 +72,10 @@ class Stream:
 
     @property
     def needs_next_read(self) -> bool:
-        """Whether the next read must come through here even if it has only whole, timed lines."""
+        """Whether the next read must be fed to this stream, and not straight to the decoder.
+
+        It must if it may finish a line, give the first pid, or hold a task's name.
+        """
         return bool(self._rest or self.on_first_pid or self.lane.named)
 
     def feed_read(self, data: bytes) -> None:
